@@ -113,12 +113,12 @@ class _Block(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved, *inputs = (tensor.contiguous() for tensor in ctx.saved_tensors)
-        tokens, _, *parameters = inputs
+        _, _, *parameters = inputs
         call, grad, grad_tokens = _Call(ctx.design, inputs), grad.contiguous(), _floats(*grad.shape)
         call.problem.saved = _address(saved)
-        sums = [tokens.new_zeros(call.threads, *parameter.shape) for parameter in parameters]
-        by_thread = (_Parameters * call.threads)(
-            *(_Parameters(*(_address(s[thread]) for s in sums)) for thread in range(call.threads))
-        )
+        sums = [[torch.zeros_like(each) for each in parameters] for _ in range(call.threads)]
+        by_thread = (_Parameters * call.threads)(*(_Parameters(*map(_address, s)) for s in sums))
         call.routines.backward(call.pointer, _address(grad), _address(grad_tokens), by_thread)
-        return None, None, grad_tokens, None, *(each.sum(dim=0) for each in sums)
+        if call.threads > 1:
+            sums = [[torch.stack(each).sum(dim=0) for each in zip(*sums, strict=True)]]
+        return None, None, grad_tokens, None, *sums[0]
