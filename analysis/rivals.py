@@ -3,7 +3,7 @@
 from analysis.grouping import group_by
 from analysis.results import Result
 from analysis.settings import PLACEMENT, Value
-from analysis.study import Study, most_usual
+from analysis.study import Study
 
 BASELINES = ("none", "avgpool", "random", "topk", "tome")
 FLOPS_MARGIN = 0.15
@@ -22,7 +22,7 @@ def find_matchups(study: Study) -> list[tuple[Result, Result]]:
             alike = [
                 r for r in family if rival.variant.is_plain or _in_stages(r) == _in_stages(rival)
             ]
-            if contender := _counterpart(alike, rival) or _counterpart(family, rival):
+            if contender := _counterpart(study, alike, rival) or _counterpart(study, family, rival):
                 pairs.append((contender, rival))
     return pairs
 
@@ -45,7 +45,7 @@ def _comparable(study: Study, contender: Result, rival: Result) -> bool:
     return same_but_patch and ours.patch_size < theirs.patch_size
 
 
-def _counterpart(family: list[Result], rival: Result) -> Result | None:
+def _counterpart(study: Study, family: list[Result], rival: Result) -> Result | None:
     """The member that merges where the rival does, or else one near a baseline in FLOPs."""
     theirs = rival.variant
     if theirs.is_plain:
@@ -55,7 +55,7 @@ def _counterpart(family: list[Result], rival: Result) -> Result | None:
         place = {key: theirs.settings[key] for key in PLACEMENT}
     twins = [result for result in family if place.items() <= result.variant.settings.items()]
     if twins and None not in place.values():
-        return most_usual(twins)
+        return study.most_usual(twins)
     if theirs.reducer not in BASELINES:
         return None
     near = [result for result in family if abs(result.macs / rival.macs - 1) <= FLOPS_MARGIN]

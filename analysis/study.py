@@ -20,6 +20,7 @@ class Study:
         self.records = records
         self.design = Design(collect_variants(records))
         self.labels = Labels(self.design)
+        self._tried = Counter(map(self.labels.family, self.design.variants))
         self._speeds = group_by(records.throughputs, lambda speed: speed.variant_id)
         self._by_size = {variant: self._measure(variant) for variant in self.design.variants}
         self.results = [self.result(variant) for variant in self.design.variants]
@@ -37,6 +38,17 @@ class Study:
 
     def result(self, variant: Variant) -> Result:
         return self._by_size[variant][variant.image_size]
+
+    def most_usual(self, results: Iterable[Result]) -> Result:
+        """The result nearest to merging halfway to 8 tokens, of the design that was tried most.
+
+        The choice looks at no accuracy.
+        """
+
+        def rank(result: Result) -> tuple[tuple[float, float], int]:
+            return _distance_from_usual(result), -self._tried[self.labels.family(result.variant)]
+
+        return min(results, key=rank)
 
     def _measure(self, variant: Variant) -> dict[int, Result]:
         evaluations = (evaluation for run in variant.runs for evaluation in run.evaluations)
@@ -64,19 +76,12 @@ class Study:
             result.original = self.result(root)
 
 
-def most_usual(results: Iterable[Result]) -> Result:
-    """The result nearest to merging halfway to 8 tokens: a choice that looks at no accuracy."""
-
-    def distance(result: Result) -> tuple[float, float]:
-        after = as_number(result.variant.settings.get("merge_after"))
-        tokens = as_number(result.variant.settings.get("merge_tokens"))
-        if after is None or tokens is None:
-            return math.inf, abs((result.flops_saved or 0) - 50)
-        return abs(after - result.variant.depth / 2), max(
-            tokens / USUAL_TOKENS, USUAL_TOKENS / tokens
-        )
-
-    return min(results, key=distance)
+def _distance_from_usual(result: Result) -> tuple[float, float]:
+    after = as_number(result.variant.settings.get("merge_after"))
+    tokens = as_number(result.variant.settings.get("merge_tokens"))
+    if after is None or tokens is None:
+        return math.inf, abs((result.flops_saved or 0) - 50)
+    return abs(after - result.variant.depth / 2), max(tokens / USUAL_TOKENS, USUAL_TOKENS / tokens)
 
 
 def pareto_front(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:

@@ -14,7 +14,7 @@ from analysis.settings import (
     as_number,
     value_order,
 )
-from analysis.study import Study, most_usual
+from analysis.study import Study
 
 _TITLES = {
     "patch_size": ("patch_size", "Patch size"),
@@ -82,7 +82,7 @@ def _sweep(study: Study, keys: tuple[str, ...]) -> Sweep:
     ]
     swept = {result for group in series for result in group}
     methods = group_by(results, lambda r: (design.backbone(r.variant), r.variant.reducer)).values()
-    singles = [most_usual(method) for method in methods if swept.isdisjoint(method)]
+    singles = [study.most_usual(method) for method in methods if swept.isdisjoint(method)]
     shows_all_methods = key in PLACEMENT or not design.is_reducer_key(key)
     return Sweep(keys, series, singles if shows_all_methods and key not in SIZE_KEYS else [])
 

@@ -12,7 +12,7 @@ from analysis.intervals import Estimate, mean_over_seeds
 from analysis.results import Result
 from analysis.schema import Curves
 from analysis.settings import Value, as_number, show, value_order
-from analysis.study import Study, most_usual
+from analysis.study import Study
 from analysis.sweeps import Sweep
 
 _AXIS_LABELS = {"merge_after": "Merge after block", "patch_size": "Patch size (px)"}
@@ -97,7 +97,7 @@ def curve_charts(study: Study) -> Iterator[Chart]:
 def _representatives(study: Study, results: list[Result]) -> list[Result]:
     """Each plain ViT, and the most usual variant of each reducer on it."""
     groups = group_by(results, lambda r: (study.design.backbone(r.variant), r.variant.reducer))
-    return [most_usual(group) for group in groups.values()]
+    return [study.most_usual(group) for group in groups.values()]
 
 
 def _lines(study: Study, points: dict[Result, list[tuple[float, Estimate]]]) -> list[Line]:

@@ -6,7 +6,7 @@ from analysis.captions import difference_note, seed_note, sentences
 from analysis.grouping import distinct, group_by
 from analysis.results import Result
 from analysis.rivals import FLOPS_MARGIN, find_matchups
-from analysis.study import Study, most_usual
+from analysis.study import Study
 from analysis.sweeps import Sweep
 from analysis.tables import cells
 from analysis.tables.table import Column, Table
@@ -33,7 +33,7 @@ def baselines_table(study: Study) -> Table:
         lambda result: result.reference,
     )
     chosen = {*rivals, *(contender for contender, rival in find_matchups(study) if rival in rivals)}
-    chosen |= {most_usual(mergers[r.reference]) for r in rivals if r.reference in mergers}
+    chosen |= {study.most_usual(mergers[r.reference]) for r in rivals if r.reference in mergers}
     members = [result for result in study.results if result in chosen]
     return _table(study, "baselines", "Baselines", _by_model(study, members))
 

@@ -6,7 +6,7 @@ import unicodedata
 from analysis.numbers import numbers_between, numbers_of
 from analysis.results import Result
 from analysis.rivals import find_matchups
-from analysis.study import Study, most_usual
+from analysis.study import Study
 from analysis.text import latex
 
 _DIGITS = ("Zero", "One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
@@ -56,7 +56,7 @@ def _headline(study: Study) -> dict[str, Result]:
     ours = [result for result in merged if result.reference is unmerged]
     ours = [result for result in ours if result.variant.reducer == "patchmerger"] or ours
     ours = [result for result in ours if result.top1] or ours  # in a study that is unfinished
-    return {"Unmerged": unmerged} | ({"Merged": most_usual(ours)} if ours else {})
+    return {"Unmerged": unmerged} | ({"Merged": study.most_usual(ours)} if ours else {})
 
 
 def _keys(study: Study) -> dict[Result, str]:

@@ -1,5 +1,7 @@
 """Pooling, labels, references, sweeps and matchups."""
 
+import pytest
+
 from analysis.rivals import find_matchups
 from analysis.study import Study, pareto_front
 from analysis.sweeps import find_sweeps
@@ -127,6 +129,13 @@ def test_a_data_setting_is_swept_although_it_changes_the_fingerprint(tmp_path):
     assert [[result.scores for result in series] for series in sweep.series] == [[[32], [64]]]
     # Two fingerprints at one size mean that the files changed too.
     assert find_sweeps(Study(load(tmp_path, [*records, run(fingerprint="edited")]))) == []
+
+
+@pytest.mark.parametrize(("swept", "other"), [("inputs", "outputs"), ("outputs", "inputs")])
+def test_the_design_that_was_tried_most_stands_for_its_reducer(tmp_path, swept, other):
+    sweep = [run(60, **merger(after, softmax_over=swept)) for after in (1, 3)]
+    study = Study(load(tmp_path, [run(), *sweep, run(99, **merger(softmax_over=other))]))
+    assert study.most_usual(study.results).label == f"P8 patchmerger@3 M=8 {swept}"
 
 
 def test_rivals_meet_the_merger_placed_as_they_are(tmp_path):
