@@ -2,7 +2,8 @@
 
 A table stands between `<!-- include paper_figures/… -->` and `<!-- end -->`, each on a line of its
 own. A number stands in `<span title="STUDY: VARIANT: FIELDS">…</span>`. VARIANT may be `A vs B`,
-and FIELDS is text in which each name of `analysis.numbers` gives way to its value.
+and `A at 128 px` is A evaluated at that size. FIELDS is text in which each name of
+`analysis.numbers` gives way to its value.
 """
 
 import html
@@ -52,6 +53,7 @@ def stale_pages(root: Path) -> dict[Path, str]:
 
 def _filled(study: Study, subject: str, template: str) -> str:
     known = {result.label: result for result in study.results}
+    known |= {f"{r.label} at {r.size} px": r for r in study.results_at_all_sizes}
     labels = subject.split(" vs ", maxsplit=1)
     if unknown := [label for label in labels if label not in known]:
         raise RecordError(f"the study {study.records.study} has no variant {unknown[0]!r}")
