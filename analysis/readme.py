@@ -1,5 +1,6 @@
 """The page that shows a whole report."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from analysis.figures.style import Chart
@@ -69,6 +70,12 @@ def _set_up(study: Study) -> Iterator[str]:
     runs = [run for variant in variants for run in variant.runs]
     if hardware := sorted({str(run.provenance.get("hardware") or "") for run in runs} - {""}):
         yield f"Run on: {'; '.join(hardware)}. Accuracy is that of the last step."
+    precisions = Counter(run.precision for run in runs if run.precision)
+    if len(precisions) > 1:
+        each = [f"{count(number, 'run')} in {name}" for name, number in sorted(precisions.items())]
+        yield f"Precision differs, so differences also count rounding: {', '.join(each)}."
+    elif precisions:
+        yield f"Precision: {next(iter(precisions))}."
     if study.labels.unnamed:
         yield f"Unless a name says otherwise: {'; '.join(study.labels.unnamed)}."
     shared = [

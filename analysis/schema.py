@@ -121,6 +121,12 @@ class Run(Cost):
     evaluations: list[Evaluation]
     provenance: dict[str, Any] = {}
 
+    @property
+    def precision(self) -> str:
+        """What the run computed in, which "auto" leaves to the hardware; empty if not recorded."""
+        path = self.provenance.get("path")
+        return str(path.get("precision") or "") if isinstance(path, dict) else ""
+
     @model_validator(mode="after")
     def _check_evaluated(self) -> Self:
         if self.status == "done" and not self.evaluations:

@@ -140,6 +140,21 @@ def test_hardware_is_never_mixed(report, tmp_path):
     assert [row["images_per_s"] for row in read_summary(tmp_path / "out")] == ["100", "", "180"]
 
 
+@pytest.mark.parametrize(
+    ("precisions", "said"),
+    [
+        (["fp32", "fp32", None], "Precision: fp32."),
+        (["fp32", "bf16", "fp32"], "also count rounding: 1 run in bf16, 2 runs in fp32."),
+    ],
+)
+def test_a_report_names_the_precision_that_the_hardware_chose(report, tmp_path, precisions, said):
+    records = runs([70, 71, 72])
+    for record, precision in zip(records, precisions, strict=True):
+        record["provenance"]["path"] = precision and {"precision": precision}
+    report(records)
+    assert said in (tmp_path / "out" / "README.md").read_text("utf-8")
+
+
 def test_different_data_share_no_pareto_front(report):
     charts = report([run(70, macs=10**6), run(90, macs=10**6, fingerprint="beef")])
     assert points(charts["accuracy_vs_flops"]) == [(1, 90)]
