@@ -54,10 +54,16 @@ def panel_charts(name: str, title: str, lines: list[Line], layout: Layout) -> It
     for names in _legends(lines):
         panels = group_by((line for line in lines if line.name in names), lambda line: line.panel)
         pages += chunks(list(panels.values()), MOST_PANELS)
-    left_out = len(pages) > MOST_FIGURES
+    # Lone points say something beside a line, and nothing in a figure of their own.
+    shown = [*pages[:1], *filter(_has_a_line, pages[1:])][:MOST_FIGURES]
+    left_out = len(shown) < len(pages)
     caption = sentences(layout.note, "More lines are in the tables alone" if left_out else "")
-    for page in pages[:MOST_FIGURES]:
+    for page in shown:
         yield Chart(name, title, caption, partial(_draw, page, layout))
+
+
+def _has_a_line(page: list[list[Line]]) -> bool:
+    return any(len(line.points) > 1 for panel in page for line in panel)
 
 
 def _legends(lines: list[Line]) -> list[list[str]]:

@@ -257,3 +257,11 @@ def test_a_crowded_sweep_is_split_between_figures_by_method(report):
     for name, reducer in {"": "patchmerger", "_2": "topk"}.items():
         legend = charts[f"accuracy_vs_merge_depth{name}"].draw().legends[0]
         assert [t.get_text() for t in legend.texts] == [f"{reducer} M={m}" for m in range(1, 6)]
+
+
+def test_a_lone_point_gets_no_figure_of_its_own(report, tmp_path):
+    swept = [merger(tokens=tokens, patch_size=p) for tokens in range(1, 8) for p in (8, 16)]
+    charts = report(trained([{}, {"patch_size": 16}, *swept, merger(reducer="random")], seeds=1))
+    assert [name for name in charts if "patch_size" in name] == ["accuracy_vs_patch_size"]
+    assert "in the tables alone" in charts["accuracy_vs_patch_size"].caption
+    assert "random" in (tmp_path / "out" / "tables" / "patch_size.md").read_text("utf-8")
