@@ -62,7 +62,7 @@ def panel_charts(name: str, title: str, lines: list[Line], layout: Layout) -> It
         yield Chart(name, title, caption, partial(_draw, page, layout))
 
 
-def _has_a_line(page: list[list[Line]]) -> bool:
+def _has_a_line(page: Sequence[list[Line]]) -> bool:
     return any(len(line.points) > 1 for panel in page for line in panel)
 
 
