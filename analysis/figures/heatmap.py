@@ -72,6 +72,9 @@ def _draw(name: str, plane: Plane) -> Figure:
         cbar_kws={"label": TOP1_LABEL, "pad": 0.03},
         ax=ax,
     )
+    untried = np.argwhere(np.isnan(scores))
+    for row, column in untried:
+        ax.text(column + 0.5, row + 0.5, "–", color=style.GREY, ha="center", va="center")
     ax.grid(False)
     ax.tick_params(length=0, labelrotation=0)
     ax.set(xlabel="Merged tokens M", ylabel="Merge after block")
@@ -79,7 +82,6 @@ def _draw(name: str, plane: Plane) -> Figure:
     if reference and reference.top1:
         name += f" (unmerged: {reference.top1.value:.1f})"
     ax.set_title(style.drawable(name, 42), loc="left", pad=3)
-    style.add_note(
-        figure, seed_note(plane.values()), "" if roomy else "Percentages are FLOPs saved"
-    )
+    keys = ["Percentages are FLOPs saved"] * (not roomy) + ["– has no result"] * (len(untried) > 0)
+    style.add_note(figure, seed_note(plane.values()), "; ".join(keys))
     return figure

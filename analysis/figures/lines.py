@@ -9,6 +9,7 @@ from analysis.figures.style import Chart
 from analysis.figures.tradeoff import TOP1_LABEL
 from analysis.grouping import group_by
 from analysis.intervals import Estimate, mean_over_seeds
+from analysis.labels import SHALLOWER
 from analysis.results import Result
 from analysis.schema import Curves
 from analysis.settings import Value, as_number, show, value_order
@@ -48,7 +49,8 @@ def sweep_charts(study: Study, sweep: Sweep) -> Iterator[Chart]:
             panel(series[0]),
             study.labels.beside_anchor(series[0].variant, sweep.keys),
             [(positions[value(r)], y) for r in series if (y := score(r))],
-            colours[series[-1]],  # A sweep of sizes ends at the full model.
+            # A sweep of sizes ends at the full model.
+            colours[series[0 if study.design.is_reducer_key(sweep.key) else -1]],
             study.labels.family(series[0].variant),
         )
         for series in drawn
@@ -71,7 +73,9 @@ def sweep_charts(study: Study, sweep: Sweep) -> Iterator[Chart]:
 
 def size_charts(study: Study) -> Iterator[Chart]:
     by_variant = group_by(study.results_at_all_sizes, lambda result: result.variant)
-    results = _representatives(study, [r for r in study.results if by_variant[r.variant][1:]])
+    resized = [result for result in study.results if by_variant[result.variant][1:]]
+    # The axis decides whether a merger's outputs grow with N, so each one is shown.
+    results = _representatives(study, resized, apart="softmax_over")
     points: dict[Result, list[tuple[float, Estimate]]] = {
         result: [(r.size, r.top1) for r in by_variant[result.variant] if r.top1]
         for result in results
@@ -94,9 +98,19 @@ def curve_charts(study: Study) -> Iterator[Chart]:
         yield from panel_charts(name, title, lines, Layout("Epoch", y_label, seed_note(results)))
 
 
-def _representatives(study: Study, results: list[Result]) -> list[Result]:
-    """Each plain ViT, and the most usual variant of each reducer on it."""
-    groups = group_by(results, lambda r: (study.design.backbone(r.variant), r.variant.reducer))
+def _representatives(study: Study, results: list[Result], apart: str = "") -> list[Result]:
+    """Each full ViT, one shallower self, and the most usual variant of each reducer on it.
+
+    Variants that differ in the setting `apart` count as different reducers.
+    """
+
+    def kind(result: Result) -> tuple[object, ...]:
+        variant = result.variant
+        is_shallower = study.labels.family(variant) == SHALLOWER
+        model = study.design.backbone(study.design.anchor(variant) if is_shallower else variant)
+        return model, is_shallower, variant.reducer, variant.settings.get(apart)
+
+    groups = group_by(results, kind)
     return [study.most_usual(group) for group in groups.values()]
 
 

@@ -1,7 +1,7 @@
 """Lines in small panels, one panel for each model, split over figures so each stays legible."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from matplotlib.ticker import NullLocator
 
 from analysis.captions import sentences
 from analysis.figures import style
+from analysis.figures.shades import distinct_colours
 from analysis.figures.style import Chart
 from analysis.grouping import chunks, group_by
 from analysis.intervals import Estimate
@@ -21,7 +22,10 @@ from analysis.labels import UNMERGED
 MOST_PANELS = 6
 MOST_FIGURES = 4
 MOST_TICKS = 10
-DODGE = 0.012  # of the x axis, between lines, so that their intervals do not hide each other
+# The gap between two lines, so that their intervals do not hide each other, and the most that all
+# of a panel's take up. Each is a share of the x axis, or for choices of the way to the next.
+DODGE, MOST_DODGE = 0.012, 0.04
+CHOICE_DODGE, MOST_CHOICE_DODGE = 0.2, 0.6
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Line:
     name: str
     points: list[tuple[float, Estimate]]
     colour: str
-    """Its method's, which it keeps unless another line of the figure has that too."""
+    """Its method's. Where several lines of a figure have one, each gets a shade of it."""
     family: str = ""
     """Lines of one family stay in one figure where they fit."""
 
@@ -57,8 +61,12 @@ def panel_charts(name: str, title: str, lines: list[Line], layout: Layout) -> It
     # Lone points say something beside a line, and nothing in a figure of their own.
     shown = [*pages[:1], *filter(_has_a_line, pages[1:])][:MOST_FIGURES]
     left_out = len(shown) < len(pages)
-    caption = sentences(layout.note, "More lines are in the tables alone" if left_out else "")
     for page in shown:
+        caption = sentences(
+            layout.note,
+            "Points are nudged sideways" if any(_is_dodged(p, layout) for p in page) else "",
+            "More lines are in the tables alone" if left_out else "",
+        )
         yield Chart(name, title, caption, partial(_draw, page, layout))
 
 
@@ -72,7 +80,8 @@ def _legends(lines: list[Line]) -> list[list[str]]:
     by_name = {line.name: line.family for line in lines}
     for family in group_by(by_name, by_name.__getitem__).values():
         for names in chunks(family, len(style.COLOURS)):
-            if not legends or len(legends[-1]) + len(names) > len(style.COLOURS):
+            # The unmerged model is black, which is not in the palette.
+            if not legends or len({*legends[-1], *names} - {UNMERGED}) > len(style.COLOURS):
                 legends.append([])
             legends[-1] += names
     return legends
@@ -86,22 +95,20 @@ def _draw(panels: Sequence[list[Line]], layout: Layout) -> Figure:
     for unused in axes[len(panels) :]:
         unused.remove()
 
-    colours = _colours([line for lines in panels for line in lines])
+    colours = distinct_colours({line.name: line.colour for lines in panels for line in lines})
     names = list(colours)
     shapes = dict(zip(names, style.MARKERS, strict=False))
     stroke = 1.1 if layout.joined else 0
     legend: dict[str, Artist] = {n: style.symbol(colours[n], shapes[n], stroke) for n in names}
     for ax, lines in zip(axes, panels, strict=False):
         ax.set_title(style.drawable(lines[0].panel, 44 // columns), loc="left", pad=3)
-        for line in _dodged(lines, layout) if layout.ticks else lines:
+        for line in _dodged(lines, layout) if _is_dodged(lines, layout) else lines:
             _draw_line(ax, line, colours[line.name], shapes[line.name], layout)
         if level := layout.levels.get(lines[0].panel):
             legend[UNMERGED] = ax.axhline(level.value, color="0", linestyle="--", linewidth=0.8)
             if level.interval:
                 ax.axhspan(*level.interval, color="0", alpha=0.07, linewidth=0)
-        if layout.ticks:
-            tried = sorted({x for line in lines for x, _ in line.points})
-            _set_ticks(ax, {x: layout.ticks[x] for x in tried}, layout.log_x, columns)
+    _set_ticks(axes, panels, layout, columns)
 
     # An axis label, and not the figure's, since the legend takes that one's place.
     last_row = axes[(rows - 1) * columns : len(panels)]
@@ -114,24 +121,21 @@ def _draw(panels: Sequence[list[Line]], layout: Layout) -> Figure:
     return figure
 
 
-def _colours(lines: list[Line]) -> dict[str, str]:
-    wanted = {line.name: line.colour for line in lines}
-    spare = (colour for colour in style.COLOURS if colour not in wanted.values())
-    colours: dict[str, str] = {}
-    for name, colour in wanted.items():
-        colours[name] = next(spare) if colour in colours.values() else colour
-    return colours
+def _is_dodged(lines: list[Line], layout: Layout) -> bool:
+    has_intervals = any(y.interval for line in lines for _, y in line.points)
+    return bool(layout.ticks) and len(lines) > 1 and has_intervals
 
 
 def _dodged(lines: list[Line], layout: Layout) -> Iterator[Line]:
     xs = [x for line in lines for x, _ in line.points]
-    has_intervals = any(y.interval for line in lines for _, y in line.points)
+    gap, most = (DODGE, MOST_DODGE) if layout.joined else (CHOICE_DODGE, MOST_CHOICE_DODGE)
+    span = max(xs) - min(xs) if layout.joined else 1
     for rank, line in enumerate(lines):
-        shift = DODGE * (rank - (len(lines) - 1) / 2) * has_intervals
+        shift = min(gap, most / (len(lines) - 1)) * (rank - (len(lines) - 1) / 2)
         if layout.log_x:
             points = [(x * (max(xs) / min(xs)) ** shift, y) for x, y in line.points]
         else:
-            points = [(x + (max(xs) - min(xs)) * shift, y) for x, y in line.points]
+            points = [(x + span * shift, y) for x, y in line.points]
         yield replace(line, points=points)
 
 
@@ -155,12 +159,22 @@ def _draw_line(ax: Axes, line: Line, colour: str, marker: str, layout: Layout) -
         ax.fill_between(xs, lows, highs, color=colour, alpha=0.15, linewidth=0)
 
 
-def _set_ticks(ax: Axes, ticks: dict[float, str], log: bool, columns: int) -> None:
-    if log:
-        ax.set_xscale("log")
-    shown = list(ticks)[:: math.ceil(len(ticks) / MOST_TICKS)]
-    labels = [style.drawable(ticks[x], 20) for x in shown]
-    crowded = len(labels) * (max(map(len, labels)) + 1) > 54 // columns
-    ax.set_xticks(shown, labels, rotation=90 if crowded else 0)
-    ax.xaxis.set_minor_locator(NullLocator())
-    ax.margins(x=0.08)
+def _set_ticks(
+    axes: Iterable[Axes], panels: Sequence[list[Line]], layout: Layout, columns: int
+) -> None:
+    """Mark the values that each panel tried. If one panel's labels must turn, all do."""
+    if not layout.ticks:
+        return
+    labels = {x: style.drawable(label, 20) for x, label in layout.ticks.items()}
+    tried = [sorted({x for line in lines for x, _ in line.points}) for lines in panels]
+    shown = [xs[:: math.ceil(len(xs) / MOST_TICKS)] for xs in tried]
+    widest = max(len(xs) * (max(len(labels[x]) for x in xs) + 1) for xs in shown)
+    for ax, xs, ticks in zip(axes, tried, shown, strict=False):
+        if layout.log_x:
+            ax.set_xscale("log")
+        ax.set_xticks(ticks, [labels[x] for x in ticks], rotation=90 * (widest > 54 // columns))
+        ax.xaxis.set_minor_locator(NullLocator())
+        if layout.joined:
+            ax.margins(x=0.08)
+        else:
+            ax.set_xlim(xs[0] - 0.5, xs[-1] + 0.5)

@@ -29,7 +29,7 @@ from analysis.labels import UNMERGED
 WIDTH = 3.4  # inches
 LINE_HEIGHT = 0.14  # inches for a row of a legend or a title
 FONT = "DejaVu Sans"  # ships with matplotlib, so every machine has it
-GREY = "0.45"
+BLACK, GREY = "#000000", "0.45"
 MARKERS = "osD^vPX<>p*h"
 # seaborn's colour-blind palette, with its most distinct colours first and without its grey.
 COLOURS = [sns.color_palette("colorblind").as_hex()[i] for i in (0, 1, 2, 4, 3, 9, 5, 6)]
@@ -98,7 +98,7 @@ def new_figure(height: float) -> Figure:
 def colours_for(names: Iterable[str]) -> dict[str, str]:
     """Black for the unmerged model, and the palette for the other names in turn."""
     others = [name for name in names if name != UNMERGED]
-    return {UNMERGED: "#000000"} | {n: COLOURS[i % len(COLOURS)] for i, n in enumerate(others)}
+    return {UNMERGED: BLACK} | {n: COLOURS[i % len(COLOURS)] for i, n in enumerate(others)}
 
 
 def drawable(label: str, width: int) -> str:
@@ -128,7 +128,7 @@ def add_legend(figure: Figure, entries: Mapping[str, Artist]) -> None:
 
 def add_note(figure: Figure, *lines: str) -> None:
     """Small print above the plot, which stays with the figure when its caption does not."""
-    if note := "\n".join(drawable(line, 66) for line in lines if line):
+    if note := "\n".join(_balanced(line, 66) for line in lines if line):
         figure.suptitle(note, x=0.99, ha="right", fontsize=6.5, color="0.3")
         figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * (note.count("\n") + 1))
 
@@ -143,6 +143,13 @@ def use_plain_log_ticks(axis: Axis, values: Sequence[float]) -> None:
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,)))
     axis.set_major_formatter(lambda value, _: f"{value:,g}")
     axis.set_minor_locator(NullLocator())
+
+
+def _balanced(line: str, most: int) -> str:
+    """The line in as few rows as `most` characters allow, of about one length."""
+    rows = drawable(line, most).count("\n") + 1
+    narrower = (drawable(line, width) for width in range(min(most, len(line) // rows), most + 1))
+    return next(wrapped for wrapped in narrower if wrapped.count("\n") < rows)
 
 
 def _legend_points(labels: list[str], columns: int) -> float:

@@ -1,6 +1,7 @@
 """Accuracy against FLOPs and against throughput, with the Pareto front."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from functools import partial
 import seaborn as sns
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 
 from analysis.captions import seed_note, sentences
@@ -23,6 +25,8 @@ from analysis.study import Study, pareto_front
 
 TOP1_LABEL = "Top-1 accuracy (%)"
 DETAIL_POINTS = 15  # how far below the best score a close-up reaches
+MARKER_AREA = 22  # in square points
+COVERED = 0.015  # A marker this near another, as a share of each axis, is behind it.
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ def _charts(
     caption = sentences(
         "A line joins the best variants of one method on one model, and the grey band is the "
         "Pareto front of them all",
+        "A marker is larger only where another would hide it",
         *plane.notes,
     )
     yield Chart(name, title, caption, partial(_draw, study, points, points, plane))
@@ -116,12 +121,13 @@ def _draw(study: Study, points: list[Point], everything: list[Point], plane: Pla
         style=[model(point) if by_model else family(point.result) for point in points],
         palette=colours,
         markers=shapes,
-        s=22,
+        s=MARKER_AREA,
         linewidth=0.4,
         legend=False,
         zorder=3,
         ax=ax,
     )
+    markers = ax.collections[0]
     legend: dict[str, Artist] = {}
     families = group_by(points, lambda point: family(point.result))
     for name in (name for name in colours if name in families):
@@ -139,6 +145,8 @@ def _draw(study: Study, points: list[Point], everything: list[Point], plane: Pla
 
     _scale_x(ax, [point.x for point in points])
     ax.set(xlabel=plane.x_label, ylabel=plane.y_label, xlim=ax.get_xlim(), ylim=ax.get_ylim())
+    assert isinstance(markers, PathCollection)
+    markers.set_sizes(_areas(ax, points, [family(point.result) for point in points]))
     for name in families:
         members = [point for point in everything if family(point.result) == name]
         for curve in [members] if name == UNMERGED else group_by(members, model).values():
@@ -146,6 +154,17 @@ def _draw(study: Study, points: list[Point], everything: list[Point], plane: Pla
     style.add_note(figure, *plane.notes)
     style.add_legend(figure, legend)
     return figure
+
+
+def _areas(ax: Axes, points: list[Point], families: list[str]) -> list[float]:
+    """A marker grows for each other method that is drawn over it, and so shows as a rim."""
+    places = (ax.transScale + ax.transLimits).transform([(p.x, p.y.value) for p in points])
+    areas = []
+    for index, place in enumerate(places):
+        later = zip(places[index + 1 :], families[index + 1 :], strict=True)
+        over = {name for other, name in later if math.dist(place, other) < COVERED}
+        areas.append(MARKER_AREA * (1 + 0.45 * len(over - {families[index]})) ** 2)
+    return areas
 
 
 def _front(points: list[Point], plane: Plane) -> tuple[list[float], list[float]]:

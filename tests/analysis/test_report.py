@@ -8,7 +8,6 @@ import pytest
 from matplotlib.text import Text
 
 from analysis.errors import RecordError
-from analysis.figures.style import Chart
 from analysis.report import write_report
 from tests.analysis.synthetic import (
     cost,
@@ -43,24 +42,6 @@ def words(chart):
 
 def points(chart):
     return sorted(map(tuple, chart.draw().axes[0].collections[0].get_offsets().tolist()))
-
-
-@pytest.fixture
-def report(tmp_path, monkeypatch):
-    """Writes a report with empty image files, which is fast, and returns its charts by name."""
-
-    def report(records, out=tmp_path / "out"):
-        charts = {}
-
-        def render(chart):
-            charts[chart.name] = chart
-            return {"png": b""}
-
-        monkeypatch.setattr(Chart, "render", render)
-        write_report(load(tmp_path, records), out)
-        return charts
-
-    return report
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,43 @@
+"""Tell apart the lines of one method, and keep its hue where that can be done."""
+
+import colorsys
+import re
+from collections.abc import Mapping
+
+import numpy as np
+from matplotlib.colors import to_hex, to_rgb
+
+from analysis.figures import style
+from analysis.grouping import group_by
+
+MOST_SHADES = 4
+LIGHTEST, DARKEST = 0.64, 0.25
+
+
+def distinct_colours(wanted: Mapping[str, str]) -> dict[str, str]:
+    """A colour for each name, with the names of one method together and in order.
+
+    A few names that want one colour get its shades, from light to dark. Where there are more, or
+    the colour is black, the first keeps it and the others take colours that no name wants.
+    """
+    spare = (colour for colour in [*style.COLOURS, style.BLACK] if colour not in wanted.values())
+    colours: dict[str, str] = {}
+    for colour, alike in group_by(wanted, wanted.__getitem__).items():
+        names = sorted(alike, key=_by_numbers)
+        if 1 < len(names) <= MOST_SHADES and colour in style.COLOURS:
+            own = _shades(colour, len(names))
+        else:
+            own = [colour, *(next(spare) for _ in names[1:])]
+        colours |= zip(names, own, strict=True)
+    return colours
+
+
+def _shades(colour: str, count: int) -> list[str]:
+    hue, _, saturation = colorsys.rgb_to_hls(*to_rgb(colour))
+    levels = np.linspace(LIGHTEST, DARKEST, max(count, 3))[:count]
+    return [to_hex(colorsys.hls_to_rgb(hue, level, saturation)) for level in levels]
+
+
+def _by_numbers(name: str) -> str:
+    """Puts M=8 before M=32."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)

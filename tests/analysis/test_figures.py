@@ -1,0 +1,73 @@
+"""What keeps a crowded figure readable."""
+
+import colorsys
+
+import pytest
+from matplotlib.colors import to_rgb
+
+from tests.analysis.synthetic import merger, run, runs, trained
+
+AXES = ("inputs", "outputs", "slots")
+
+
+def legend(chart):
+    box = chart.draw().legends[0]
+    pairs = zip(box.texts, box.legend_handles, strict=True)
+    return {text.get_text(): to_rgb(handle.get_color()) for text, handle in pairs}
+
+
+def test_a_methods_lines_are_shades_of_its_hue(report):
+    charts = report([run(**merger(a, m)) for a in (1, 2) for m in (32, 8, 2)])
+    hue = colorsys.rgb_to_hls(*legend(charts["accuracy_vs_flops"])["patchmerger"])[0]
+    lines = legend(charts["accuracy_vs_merge_depth"])
+    assert list(lines) == ["patchmerger M=2", "patchmerger M=8", "patchmerger M=32"]
+    hues, lightness, _ = zip(*(colorsys.rgb_to_hls(*rgb) for rgb in lines.values()), strict=True)
+    assert hues == pytest.approx([hue] * 3, abs=0.01)
+    assert lightness[0] > lightness[1] > lightness[2]
+
+
+def test_a_full_figure_repeats_no_colour(report):
+    grid = [{}, *(merger(tokens=tokens) for tokens in range(1, 9))]
+    charts = report([run(**point, patch_size=patch) for point in grid for patch in (8, 16)])
+    assert len(set(legend(charts["accuracy_vs_patch_size"]).values())) == 9
+
+
+def test_a_marker_behind_another_methods_is_larger(report):
+    alike = [run(70, macs=10**6, **merger(reducer=name)) for name in ("avgpool", "random")]
+    markers = report([*alike, run(60, macs=2 * 10**6)])["accuracy_vs_flops"].draw().axes[0]
+    behind, in_front, alone = markers.collections[0].get_sizes()
+    assert behind > in_front == alone
+
+
+def test_nudged_points_stay_near_their_value(report):
+    grid = [merger(tokens=m, patch_size=patch) for m in range(1, 9) for patch in (8, 16)]
+    chart = report(trained(grid))["accuracy_vs_patch_size"]
+    starts = [line.get_xdata()[0] for line in chart.draw().axes[0].lines]
+    assert len(set(starts)) == 8
+    assert starts == pytest.approx([8] * 8, abs=0.17)
+    assert "nudged" in chart.caption
+
+
+def test_all_panels_turn_their_labels_or_none(report):
+    tried = {8: AXES[:2], 16: AXES, 32: AXES[:2]}
+    grid = [merger(tokens=2, patch_size=p, softmax_over=a) for p in tried for a in tried[p]]
+    panels = report(trained(grid))["accuracy_vs_softmax_over"].draw().axes
+    assert {label.get_rotation() for ax in panels for label in ax.get_xticklabels()} == {90}
+
+
+def test_the_heat_map_marks_what_has_no_result(report):
+    cells = [(1, 2), (1, 8), (3, 2), (3, 8), (5, 8)]
+    ax = report([run(**merger(*cell)) for cell in cells])["depth_by_tokens"].draw().axes[0]
+    assert [text.get_position() for text in ax.texts if text.get_text() == "–"] == [(0.5, 2.5)]
+
+
+def test_other_sizes_show_each_axis_and_half_the_depth(report):
+    grid = [{"depth": depth} for depth in (6, 3, 2, 1)]
+    grid += [merger(after, softmax_over=axis) for after in (1, 3) for axis in AXES[:2]]
+    records = [r for point in grid for r in runs([70, 71], other_sizes={96: 60}, **point)]
+    assert set(legend(report(records)["accuracy_vs_eval_size"])) == {
+        "unmerged",
+        "unmerged depth=3",
+        "patchmerger@3 M=8 inputs",
+        "patchmerger@3 M=8 outputs",
+    }
