@@ -241,7 +241,7 @@ def test_a_crowded_sweep_is_split_between_figures_by_method(report):
 
 
 def test_a_lone_point_gets_no_figure_of_its_own(report, tmp_path):
-    swept = [merger(tokens=tokens, patch_size=p) for tokens in range(1, 8) for p in (8, 16)]
+    swept = [merger(tokens=tokens, patch_size=p) for tokens in range(1, 9) for p in (8, 16)]
     charts = report(trained([{}, {"patch_size": 16}, *swept, merger(reducer="random")], seeds=1))
     assert [name for name in charts if "patch_size" in name] == ["accuracy_vs_patch_size"]
     assert "in the tables alone" in charts["accuracy_vs_patch_size"].caption
