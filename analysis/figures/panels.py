@@ -34,7 +34,7 @@ class Line:
     name: str
     points: list[tuple[float, Estimate]]
     colour: str
-    """Its method's. Where several lines of a figure have one, each gets a shade of it."""
+    """Its method's. Where several lines of a panel have one, each gets a shade of it."""
     family: str = ""
     """Lines of one family stay in one figure where they fit."""
 
@@ -95,7 +95,7 @@ def _draw(panels: Sequence[list[Line]], layout: Layout) -> Figure:
     for unused in axes[len(panels) :]:
         unused.remove()
 
-    colours = distinct_colours({line.name: line.colour for lines in panels for line in lines})
+    colours = distinct_colours([{line.name: line.colour for line in lines} for lines in panels])
     names = list(colours)
     shapes = dict(zip(names, style.MARKERS, strict=False))
     stroke = 1.1 if layout.joined else 0

@@ -2,7 +2,7 @@
 
 import colorsys
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.colors import to_hex, to_rgb
@@ -14,17 +14,21 @@ MOST_SHADES = 4
 LIGHTEST, DARKEST = 0.64, 0.25
 
 
-def distinct_colours(wanted: Mapping[str, str]) -> dict[str, str]:
-    """A colour for each name, with the names of one method together and in order.
+def distinct_colours(panels: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    """A colour for each name, from the one that it wants in each panel, grouped by method.
 
-    A few names that want one colour get its shades, from light to dark. Where there are more, or
-    the colour is black, the first keeps it and the others take colours that no name wants.
+    Names that want one colour all keep it if no panel has two of them. Otherwise a few get its
+    shades, from light to dark. Where there are more, or the colour is black, the first keeps it
+    and the others take colours that no name wants.
     """
+    wanted = {name: colour for panel in panels for name, colour in panel.items()}
     spare = (colour for colour in [*style.COLOURS, style.BLACK] if colour not in wanted.values())
     colours: dict[str, str] = {}
     for colour, alike in group_by(wanted, wanted.__getitem__).items():
         names = sorted(alike, key=_by_numbers)
-        if 1 < len(names) <= MOST_SHADES and colour in style.COLOURS:
+        if all(len(panel.keys() & names) <= 1 for panel in panels):
+            own = [colour] * len(names)
+        elif len(names) <= MOST_SHADES and colour in style.COLOURS:
             own = _shades(colour, len(names))
         else:
             own = [colour, *(next(spare) for _ in names[1:])]

@@ -26,6 +26,13 @@ def test_a_methods_lines_are_shades_of_its_hue(report):
     assert lightness[0] > lightness[1] > lightness[2]
 
 
+def test_lines_in_different_panels_keep_their_methods_colour(report):
+    grid = [merger(a, m, patch_size=patch) for a in (1, 2) for patch, m in ((8, 8), (16, 2))]
+    charts = report([run(**point) for point in grid])
+    colour = legend(charts["accuracy_vs_flops"])["patchmerger"]
+    assert list(legend(charts["accuracy_vs_merge_depth"]).values()) == [colour, colour]
+
+
 def test_a_full_figure_repeats_no_colour(report):
     grid = [{}, *(merger(tokens=tokens) for tokens in range(1, 9))]
     charts = report([run(**point, patch_size=patch) for point in grid for patch in (8, 16)])
