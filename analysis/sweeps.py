@@ -34,7 +34,7 @@ class Sweep:
     series: list[list[Result]]
     """Variants that differ in this setting alone, sorted by it."""
     singles: list[Result]
-    """One variant of each method that has no series, so that no method goes unseen."""
+    """The usual variants of each method that has no series, so that no method goes unseen."""
 
     @property
     def key(self) -> str:
@@ -82,9 +82,22 @@ def _sweep(study: Study, keys: tuple[str, ...]) -> Sweep:
     ]
     swept = {result for group in series for result in group}
     methods = group_by(results, lambda r: (design.backbone(r.variant), r.variant.reducer)).values()
-    singles = [study.most_usual(method) for method in methods if swept.isdisjoint(method)]
+    unswept = [method for method in methods if swept.isdisjoint(method)]
+    if key == "merge_tokens":
+        unswept = [part for method in unswept for part in _beside_series(study, method, swept)]
+    singles = [study.most_usual(method) for method in unswept]
     shows_all_methods = key in PLACEMENT or not design.is_reducer_key(key)
     return Sweep(keys, series, singles if shows_all_methods and key not in SIZE_KEYS else [])
+
+
+def _beside_series(study: Study, method: list[Result], swept: set[Result]) -> list[list[Result]]:
+    """A method's variants at each depth where M was swept, since each line needs its own rival."""
+
+    def place(result: Result) -> tuple[object, ...]:
+        return study.design.backbone(result.variant), result.variant.settings["merge_after"]
+
+    places = set(map(place, swept))
+    return [part for at, part in group_by(method, place).items() if at in places] or [method]
 
 
 def _data_follow_from_settings(study: Study) -> bool:

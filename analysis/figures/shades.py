@@ -12,14 +12,15 @@ from analysis.grouping import group_by
 
 MOST_SHADES = 4
 LIGHTEST, DARKEST = 0.64, 0.25
+SAME_HUE = 0.025  # of the colour wheel; the palette has a dark and a light blue, and two pinks
 
 
 def distinct_colours(panels: Sequence[Mapping[str, str]]) -> dict[str, str]:
     """A colour for each name, from the one that it wants in each panel, grouped by method.
 
     Names that want one colour all keep it if no panel has two of them. Otherwise a few get its
-    shades, from light to dark. Where there are more, or the colour is black, the first keeps it
-    and the others take colours that no name wants.
+    shades, from light to dark. Where there are more, or a shade could pass for another method, the
+    first keeps it and the others take colours that no name wants.
     """
     wanted = {name: colour for panel in panels for name, colour in panel.items()}
     spare = (colour for colour in [*style.COLOURS, style.BLACK] if colour not in wanted.values())
@@ -28,12 +29,17 @@ def distinct_colours(panels: Sequence[Mapping[str, str]]) -> dict[str, str]:
         names = sorted(alike, key=_by_numbers)
         if all(len(panel.keys() & names) <= 1 for panel in panels):
             own = [colour] * len(names)
-        elif len(names) <= MOST_SHADES and colour in style.COLOURS:
+        elif len(names) <= MOST_SHADES and _has_its_own_hue(colour, set(wanted.values())):
             own = _shades(colour, len(names))
         else:
             own = [colour, *(next(spare) for _ in names[1:])]
         colours |= zip(names, own, strict=True)
     return colours
+
+
+def _has_its_own_hue(colour: str, used: set[str]) -> bool:
+    hues = {c: colorsys.rgb_to_hls(*to_rgb(c))[0] for c in used - {style.BLACK}}
+    return colour in hues and sum(abs(hue - hues[colour]) < SAME_HUE for hue in hues.values()) == 1
 
 
 def _shades(colour: str, count: int) -> list[str]:

@@ -85,7 +85,6 @@ def _charts(
     caption = sentences(
         "A line joins the best variants of one method on one model, and the grey band is the "
         "Pareto front of them all",
-        "A marker is larger only where another would hide it",
         *plane.notes,
     )
     yield Chart(name, title, caption, partial(_draw, study, points, points, plane))
@@ -146,12 +145,14 @@ def _draw(study: Study, points: list[Point], everything: list[Point], plane: Pla
     _scale_x(ax, [point.x for point in points])
     ax.set(xlabel=plane.x_label, ylabel=plane.y_label, xlim=ax.get_xlim(), ylim=ax.get_ylim())
     assert isinstance(markers, PathCollection)
-    markers.set_sizes(_areas(ax, points, [family(point.result) for point in points]))
+    areas = _areas(ax, points, [family(point.result) for point in points])
+    markers.set_sizes(areas)
     for name in families:
         members = [point for point in everything if family(point.result) == name]
         for curve in [members] if name == UNMERGED else group_by(members, model).values():
             ax.plot(*_front(curve, plane), color=colours[name], linewidth=0.9, zorder=2)
-    style.add_note(figure, *plane.notes)
+    enlarged = "Markers grow only to show from behind others" * (max(areas) > MARKER_AREA)
+    style.add_note(figure, *plane.notes, enlarged)
     style.add_legend(figure, legend)
     return figure
 

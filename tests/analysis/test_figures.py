@@ -5,6 +5,8 @@ import colorsys
 import pytest
 from matplotlib.colors import to_rgb
 
+from analysis.figures import style
+from analysis.figures.shades import distinct_colours
 from tests.analysis.synthetic import merger, run, runs, trained
 
 AXES = ("inputs", "outputs", "slots")
@@ -33,6 +35,12 @@ def test_lines_in_different_panels_keep_their_methods_colour(report):
     assert list(legend(charts["accuracy_vs_merge_depth"]).values()) == [colour, colour]
 
 
+def test_no_shade_passes_for_another_method():
+    dark_blue, light_blue = style.COLOURS[0], style.COLOURS[5]
+    colours = distinct_colours([{"a": dark_blue, "b": dark_blue, "c": light_blue}])
+    assert colours == {"a": dark_blue, "b": style.COLOURS[1], "c": light_blue}
+
+
 def test_a_full_figure_repeats_no_colour(report):
     grid = [{}, *(merger(tokens=tokens) for tokens in range(1, 9))]
     charts = report([run(**point, patch_size=patch) for point in grid for patch in (8, 16)])
@@ -41,9 +49,17 @@ def test_a_full_figure_repeats_no_colour(report):
 
 def test_a_marker_behind_another_methods_is_larger(report):
     alike = [run(70, macs=10**6, **merger(reducer=name)) for name in ("avgpool", "random")]
-    markers = report([*alike, run(60, macs=2 * 10**6)])["accuracy_vs_flops"].draw().axes[0]
-    behind, in_front, alone = markers.collections[0].get_sizes()
+    figure = report([*alike, run(60, macs=2 * 10**6)])["accuracy_vs_flops"].draw()
+    behind, in_front, alone = figure.axes[0].collections[0].get_sizes()
     assert behind > in_front == alone
+    assert "from behind others" in figure.get_suptitle()
+
+
+def test_each_line_along_m_has_its_rival(report):
+    grid = [merger(after, tokens) for after in (1, 3) for tokens in (2, 8)]
+    grid += [merger(after, reducer="avgpool") for after in (1, 2, 3)]
+    names = legend(report([run(**point) for point in grid])["accuracy_vs_merge_tokens"])
+    assert [name for name in names if "avgpool" in name] == ["avgpool@1", "avgpool@3"]
 
 
 def test_nudged_points_stay_near_their_value(report):
