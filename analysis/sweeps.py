@@ -83,18 +83,21 @@ def _sweep(study: Study, keys: tuple[str, ...]) -> Sweep:
     swept = {result for group in series for result in group}
     methods = group_by(results, lambda r: (design.backbone(r.variant), r.variant.reducer)).values()
     unswept = [method for method in methods if swept.isdisjoint(method)]
-    if key == "merge_tokens":
-        unswept = [part for method in unswept for part in _beside_series(study, method, swept)]
+    if key in PLACEMENT:
+        unswept = [part for method in unswept for part in _beside_series(study, key, method, swept)]
     singles = [study.most_usual(method) for method in unswept]
     shows_all_methods = key in PLACEMENT or not design.is_reducer_key(key)
     return Sweep(keys, series, singles if shows_all_methods and key not in SIZE_KEYS else [])
 
 
-def _beside_series(study: Study, method: list[Result], swept: set[Result]) -> list[list[Result]]:
-    """A method's variants at each depth where M was swept, since each line needs its own rival."""
+def _beside_series(
+    study: Study, key: str, method: list[Result], swept: set[Result]
+) -> list[list[Result]]:
+    """A method's variants at each depth or M that a series holds fixed: a rival for each line."""
+    (fixed,) = set(PLACEMENT) - {key}
 
     def place(result: Result) -> tuple[object, ...]:
-        return study.design.backbone(result.variant), result.variant.settings["merge_after"]
+        return study.design.backbone(result.variant), result.variant.settings[fixed]
 
     places = set(map(place, swept))
     return [part for at, part in group_by(method, place).items() if at in places] or [method]

@@ -49,7 +49,7 @@ def sweep_charts(study: Study, sweep: Sweep) -> Iterator[Chart]:
             panel(series[0]),
             study.labels.beside_anchor(series[0].variant, sweep.keys),
             [(positions[value(r)], y) for r in series if (y := score(r))],
-            # A sweep of sizes ends at the full model.
+            # The main line starts a sweep of a reducer's design, and ends one of sizes.
             colours[series[0 if study.design.is_reducer_key(sweep.key) else -1]],
             study.labels.family(series[0].variant),
         )

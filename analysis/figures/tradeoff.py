@@ -120,7 +120,6 @@ def _draw(study: Study, points: list[Point], everything: list[Point], plane: Pla
         style=[model(point) if by_model else family(point.result) for point in points],
         palette=colours,
         markers=shapes,
-        s=MARKER_AREA,
         linewidth=0.4,
         legend=False,
         zorder=3,

@@ -62,6 +62,13 @@ def test_each_line_along_m_has_its_rival(report):
     assert [name for name in names if "avgpool" in name] == ["avgpool@1", "avgpool@3"]
 
 
+def test_each_line_along_depth_has_its_rival(report):
+    grid = [merger(after, tokens) for after in (1, 3) for tokens in (2, 8)]
+    grid += [merger(tokens=tokens, reducer="avgpool") for tokens in (2, 4, 8)]
+    names = legend(report([run(**point) for point in grid])["accuracy_vs_merge_depth"])
+    assert [name for name in names if "avgpool" in name] == ["avgpool M=2", "avgpool M=8"]
+
+
 def test_nudged_points_stay_near_their_value(report):
     grid = [merger(tokens=m, patch_size=patch) for m in range(1, 9) for patch in (8, 16)]
     chart = report(trained(grid))["accuracy_vs_patch_size"]
