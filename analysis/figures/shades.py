@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import seaborn as sns
 from matplotlib.colors import to_hex, to_rgb
 
 from analysis.figures import style
 from analysis.grouping import group_by
 
 MOST_SHADES = 4
-LIGHTEST, DARKEST = 0.64, 0.25
+MOST_WHITE, MOST_BLACK = 0.35, 0.42  # mixed into the lightest and the darkest shade
 SAME_HUE = 0.025  # of the colour wheel; the palette has a dark and a light blue, and two pinks
 
 
@@ -43,9 +44,10 @@ def _has_its_own_hue(colour: str, used: set[str]) -> bool:
 
 
 def _shades(colour: str, count: int) -> list[str]:
-    hue, _, saturation = colorsys.rgb_to_hls(*to_rgb(colour))
-    levels = np.linspace(LIGHTEST, DARKEST, max(count, 3))[:count]
-    return [to_hex(colorsys.hls_to_rgb(hue, level, saturation)) for level in levels]
+    """Two are the colour itself and a darker one, since light marks are the hardest to see."""
+    rgb = np.array(to_rgb(colour))
+    stops = [rgb + MOST_WHITE * (1 - rgb), rgb, (1 - MOST_BLACK) * rgb]
+    return [to_hex(shade) for shade in sns.blend_palette(stops, max(count, 3))[-count:]]
 
 
 def _by_numbers(name: str) -> str:
