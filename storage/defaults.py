@@ -126,6 +126,7 @@ RELEASED_ARGUMENTS: dict[str, Table] = {
         "contrast_power": 0.0,
     },
     "tome": {"proportional_attention": True},
+    "mctf": {"fewest_tokens": 1},
     "tofu": {"prune_until": 0.25},
     "tokenlearner": {"hidden": 64},
 }

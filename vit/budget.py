@@ -15,6 +15,7 @@ from vit.reducers.stages import (
     SCHEDULE_ARGUMENT,
     TokenCounts,
     as_list,
+    fewest_patches,
     first_reducer,
     merges_by_r,
     takes_r,
@@ -112,6 +113,10 @@ def with_shares(
 
 
 def with_counts(config: ViTConfig, counts: TokenCounts) -> ViTConfig:
+    """`config` on this schedule, which ends where it reaches the reducer's floor."""
+    if (fewest := fewest_patches(config)) > 1:
+        last = min((block for block in counts if counts[block] <= fewest), default=config.depth)
+        counts = {block: max(fewest, count) for block, count in counts.items() if block <= last}
     stages = {"merge_after": list(counts), "merge_tokens": list(counts.values())}
     return config.model_copy(update=stages)
 

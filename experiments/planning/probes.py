@@ -75,7 +75,7 @@ ARGUMENTS: dict[str, Settings] = {
     "diffrate": {"prune_share": 0.4},
     "transforming": {"sharpness": 20.0, "threshold": 0.5},
     "tome": {"r": None},
-    "mctf": {"r": None},
+    "mctf": {"r": None, "fewest_tokens": 1},
     "tofu": {"r": None, "prune_until": 0.25},
     "tokenlearner": {"hidden": 8},
 }

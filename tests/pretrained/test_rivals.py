@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import vit
 from analysis.methods import METHODS, methods_for
 from tests.pretrained.helpers import our_model, pixels
+from vit.budget import within_budget
 from vit.config import make_config
 from vit.cost import estimate_cost
 from vit.reducers.atc import ATC
@@ -19,6 +20,7 @@ from vit.reducers.diffrate import DiffRate
 from vit.reducers.evit import EViT
 from vit.reducers.mctf import MCTF
 from vit.reducers.registry import REDUCERS
+from vit.reducers.stages import token_counts
 from vit.reducers.tofu import ToFu
 from vit.reducers.tokenlearner import TokenLearner
 from vit.reducers.transforming import TokenTransforming
@@ -272,6 +274,19 @@ def kept(rate, extra=0):
 )
 def test_a_rival_costs_what_was_published(settings, published, tolerance):
     assert gmacs("S", **settings) == pytest.approx(published, rel=tolerance)
+
+
+def test_mctf_keeps_ten_tokens_unless_its_counts_are_stated():
+    def counts(budget=None, **settings):
+        config = make_config(size="S", reducer="mctf", **settings)
+        return list(
+            token_counts(within_budget(config, None, budget) if budget else config).values()
+        )
+
+    assert counts(reducer_args={"r": 25})[-4:] == [12, 9, 9, 9]
+    assert counts(reducer_args={"r": 25, "fewest_tokens": 1})[-1] == 2
+    assert counts(0.25)[-1] == 9 < counts(0.25)[-2]
+    assert counts(merge_after=6, merge_tokens=2) == [2]
 
 
 def test_tokenlearner_costs_what_its_authors_published():

@@ -28,10 +28,19 @@ _LEAST_ATTENTION = 1e-12  # In half precision, a token's attention may round to 
 
 
 class MCTF(Matcher):
-    """Matches both ways, and prefers pairs that are alike, little attended to and small."""
+    """Matches both ways, and prefers pairs that are alike, little attended to and small.
+
+    Args:
+        fewest_tokens: `r` and budgets leave at least this many tokens, the class token included.
+            Counts that are stated in `merge_tokens` may be lower.
+    """
 
     needs_importance = "all"
     first_block = 2  # as in the paper
+
+    def __init__(self, dim: int, num_tokens: int, fewest_tokens: int = 10) -> None:
+        super().__init__(dim, num_tokens)
+        self.fewest_tokens = fewest_tokens
 
     def reduce(self, tokens: Tensor, context: Context) -> Reduction:
         mass, groups = at_least_fp32(context.mass_or_ones(tokens)), places_of(tokens)

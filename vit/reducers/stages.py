@@ -82,6 +82,18 @@ def merges_by_r(settings: ModelSettings) -> bool:
     return settings.reducer_args.get("r") is not None and takes_r(settings.reducer)
 
 
+def fewest_patches(config: ViTConfig) -> int:
+    """The floor of `r` and of budgets, for a reducer that takes `fewest_tokens`."""
+    if (parameter := init_parameters(config.reducer).get("fewest_tokens")) is None:
+        return 1
+    fewest = config.reducer_args.get(parameter.name, parameter.default)
+    if type(fewest) is not int or fewest < 1:
+        raise SettingError(
+            f"reducer {config.reducer!r}: fewest_tokens = {fewest!r} is not a whole number >= 1"
+        )
+    return min(max(1, fewest - config.class_tokens), config.num_patches)
+
+
 def _counts_from_r(config: ViTConfig) -> TokenCounts:
     """Every block removes r tokens, or half of them if that is fewer."""
     r, cls = config.reducer_args["r"], reducer_class(config.reducer)
@@ -93,9 +105,9 @@ def _counts_from_r(config: ViTConfig) -> TokenCounts:
             f"with r, reducer {config.reducer!r} places itself in every block, and takes no "
             "merge_after or merge_tokens"
         )
-    counts, count = {}, config.num_patches
+    counts, count, fewest = {}, config.num_patches, fewest_patches(config)
     for block in range(min(cls.first_block, config.depth), config.depth + 1):
-        count = counts[block] = count - min(r, count // 2)
+        count = counts[block] = max(fewest, count - min(r, count // 2))
     return counts
 
 
