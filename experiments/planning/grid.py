@@ -46,18 +46,20 @@ class Point:
     settings: RunSettings
     grid_names: tuple[str, ...]
     choice: dict[str, Any]  # the values of those keys
+    seeds: tuple[int, ...]
 
 
 def expand(study: StudyFile) -> tuple[list[Point], list[str]]:
     """The study's points, and a line for each impossible one that it chose to leave out."""
     chosen = [grid for grid in study.grids if not study.only or {*grid.names} & {*study.only}]
     grids = [_layered(study.sweep, grid.axes, study.overrides) for grid in chosen]
-    runs = len(set(study.header.seeds)) * sum(math.prod(map(len, g.values())) for g in grids)
+    seeds = [tuple(dict.fromkeys(grid.seeds or study.header.seeds)) for grid in chosen]
+    runs = sum(len(s) * math.prod(map(len, g.values())) for s, g in zip(seeds, grids, strict=True))
     if runs > MAX_RUNS:
         raise UserError(f"{study.path} has {runs:,} runs, and the limit is {MAX_RUNS:,}. Split it.")
 
     points, impossible = [], []
-    for own, grid in zip(chosen, grids, strict=True):
+    for own, grid, own_seeds in zip(chosen, grids, seeds, strict=True):
         shown = [key for key in grid if key in own.axes | study.sweep or len(grid[key]) > 1]
         for chosen_values in itertools.product(*grid.values()):
             choice = dict(zip(grid, chosen_values, strict=True))
@@ -66,7 +68,7 @@ def expand(study: StudyFile) -> tuple[list[Point], list[str]]:
                 values = _applicable(_layered(study.base, dotted(choice)), own.axes, study)
                 said = dotted({key: choice[key] for key in shown})
                 kept = {key: value for key, value in said.items() if key in values}
-                points.append(Point(_label(kept), _validated(values), own.names, kept))
+                points.append(Point(_label(kept), _validated(values), own.names, kept, own_seeds))
             except ImpossibleModel as error:
                 impossible.append(f"{label}: {error}")
             except ValueError as error:

@@ -241,10 +241,12 @@ def make_plan(study: StudyFile, *, dry: bool = False, log: Log = print) -> Plan:
 
     asked = [variant_at(point) for point in points]
     variants: dict[tuple[str, str | None], PlannedVariant] = {}
+    by_seed: dict[int, dict[str, Run]] = defaultdict(dict)
     for variant in asked + [variant.parent for variant in asked if variant.parent]:
-        variants.setdefault((variant.id, variant.info.fingerprint), variant)
-    seeds = dict.fromkeys(study.header.seeds)
-    runs = [Run(variant, seed) for seed in seeds for variant in variants.values()]
+        first = variants.setdefault((variant.id, variant.info.fingerprint), variant)
+        for run in (Run(first, seed) for seed in variant.point.seeds):
+            by_seed[run.seed].setdefault(run.id, run)
+    runs = [run for of_seed in by_seed.values() for run in of_seed.values()]
     grids = {
         name: list(dict.fromkeys(each.id for each in asked if name in each.point.grid_names))
         for name in dict.fromkeys(name for point in points for name in point.grid_names)

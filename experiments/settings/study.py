@@ -40,7 +40,7 @@ class StudyHeader(Section):
     committed_from_copy: bool = False
     """The committed records used a copy of the data that a download may not match."""
     seeds: list[Annotated[int, Field(ge=0)]] = Field(default=[0], min_length=1)
-    """Each variant is trained once with each of these seeds."""
+    """Each variant is trained once with each of these seeds, unless its grid has its own."""
     skip_impossible: bool = False
     """Leave out grid points such as M > N, and say how many."""
 
@@ -63,6 +63,9 @@ class ReportSettings(Section):
     """Show only these variants, named as the keys of `labels` are."""
     focus: list[str] = Field(default=[])
     """Stress these variants. They are bold in tables, and the others are faint in figures."""
+    ranking: list[str] = Field(default=[])
+    """Names of grids. The report then opens with one table that ranks the first grid's methods over
+    all backbones, and lists the other grids' below them."""
     width: float = Field(default=3.4, ge=2, le=20)
     """The width of figures, in inches."""
     notes: bool = False
@@ -106,6 +109,7 @@ class CompareSettings(Section):
 class Grid:
     axes: Axes
     names: tuple[str, ...] = ()
+    seeds: tuple[int, ...] = ()  # if any, in place of the study's
 
 
 @dataclass(frozen=True)
@@ -146,13 +150,15 @@ def load_study(
     except SettingError as error:
         raise UserError(f"{path}: {error}") from error
 
-    header, report = study.header, study.report
+    header, report, grids = study.header, study.report, study.grids
     pinned: dict[str, Any] = {}
     for key, text in assignments(*overrides):
         try:
             value = parse_value(text)
             if key in StudyHeader.model_fields:
                 header = validate(StudyHeader, header.model_dump() | {key: value})
+                if key == "seeds":
+                    grids = [replace(grid, seeds=()) for grid in grids]
             elif key.startswith("report."):
                 change = {key.removeprefix("report."): value}
                 report = validate(ReportSettings, report.model_dump() | change, "report.")
@@ -173,7 +179,7 @@ def load_study(
             raise UserError(f"--only: {unknown('grid', name, study.grid_names)}")
     try:
         axes = _axes(pinned, Path())
-        return replace(study, header=header, report=report, overrides=axes, only=names)
+        return replace(study, header=header, grids=grids, report=report, overrides=axes, only=names)
     except SettingError as error:
         raise UserError(f"--set: {error}") from error
 
@@ -245,8 +251,8 @@ def _read(path: Path) -> StudyFile:
             homes = [full for full in KEYS if full.partition(".")[2] == key]
             known = homes or [*StudyHeader.model_fields, *TABLES, *_OTHER_TABLES]
             raise SettingError(unknown("key", key, known))
-    if any("seeds" in grid or "seed" in grid for grid in (*grids, sweep)):
-        raise SettingError("seeds belongs above the first table, not in a [[grid]] or [sweep]")
+    if "seeds" in sweep or any("seed" in grid for grid in (*grids, sweep)):
+        raise SettingError("write seeds = [...] above the first table, or in a [[grid]]")
 
     base = {key: _resolved(key, value, folder) for key, value in dotted(tables).items()}
     for key, value in base.items():
@@ -266,6 +272,9 @@ def _read(path: Path) -> StudyFile:
         for name in (*comparison.these, comparison.against):
             if name not in study.grid_names:
                 raise SettingError(f"in [[compare]], {unknown('grid', name, study.grid_names)}")
+    for name in study.report.ranking:
+        if name not in study.grid_names:
+            raise SettingError(f"in report.ranking, {unknown('grid', name, study.grid_names)}")
     return study
 
 
@@ -283,7 +292,8 @@ def _grid(table: dict[str, Any], folder: Path) -> Grid:
     for name in names:
         if not isinstance(name, str) or not name.strip() or "," in name:
             raise SettingError(f"a grid's name must be text with no comma, not {name!r}")
-    return Grid(_axes(dotted(table), folder), tuple(name.strip() for name in names))
+    seeds = validate(StudyHeader, {"seeds": table.pop("seeds")}).seeds if "seeds" in table else ()
+    return Grid(_axes(dotted(table), folder), tuple(name.strip() for name in names), tuple(seeds))
 
 
 def _takes_list(key: str) -> bool:

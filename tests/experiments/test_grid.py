@@ -141,3 +141,20 @@ def test_token_counts_that_are_set_win_over_the_files_budget(tmp_path):
     study = write_study(tmp_path, '[[grid]]\nreducer = "tome"\nflops_share = [0.8, 0.9]')
     (model,) = models(plan_of(study, "merge_after=1", "merge_tokens=4"))
     assert (model.merge_tokens, model.hold_budget) == (4, False)
+
+
+def test_a_grid_may_have_its_own_seeds(tmp_path):
+    afterwards = "[[grid]]\nflops_share = 0.8\nafterwards = true\nseeds = [1, 5]\n"
+    study = write_study(tmp_path, f"[[grid]]\n{MERGED}{afterwards}", "seeds = [0, 1]")
+
+    def runs(*overrides):
+        planned = plan_of(study, *overrides).runs
+        return sorted((run.variant.settings.model.reducer, run.seed) for run in planned)
+
+    assert runs() == [
+        *[("adaptive", 1), ("adaptive", 5), ("none", 0), ("none", 1), ("none", 5)],
+        *[("patchmerger", 0), ("patchmerger", 1)],
+    ]
+    assert runs("seeds=[7]") == [("adaptive", 7), ("none", 7), ("patchmerger", 7)]
+    with pytest.raises(UserError, match="seeds"):
+        plan_of(write_study(tmp_path, "[[grid]]\nseeds = [-1]"))
