@@ -4,11 +4,12 @@ from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, reduce
+from einops import rearrange
 from torch import Tensor, nn
 
 # Whether to find the attention that each token gets. "all" asks for that from all tokens.
-Importance = bool | Literal["all"]
+# "unpadded" is True for a reducer that pads: where all tokens are asked, those of mass 0 are not.
+Importance = bool | Literal["all", "unpadded"]
 
 
 class Attended(NamedTuple):
@@ -57,12 +58,13 @@ class Attention(nn.Module):
 
         if self._weighs_every_query(with_importance):
             weights = attention_weights(q, k, bias)
-            return Attended(self.proj(join_heads(weights @ v)), k, received(weights, tokens.dtype))
+            importance = received(weights, tokens.dtype, asking(with_importance, mass))
+            return Attended(self.proj(join_heads(weights @ v)), k, importance)
 
         mixed = join_heads(F.scaled_dot_product_attention(q[:, :, :queries], k, v, bias))
-        importance = None
-        if with_importance:
-            importance = received(attention_weights(q[:, :, :1], k, bias), tokens.dtype)
+        if not with_importance:
+            return Attended(self.proj(mixed), k, None)
+        importance = received(attention_weights(q[:, :, :1], k, bias), tokens.dtype)
         return Attended(self.proj(mixed), k, importance)
 
     def _by_head(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -77,7 +79,12 @@ class Attention(nn.Module):
 
 def attention_bias(mass: Tensor | None, like: Tensor) -> Tensor | None:
     """(B, 1, 1, T): with it, a token of mass m draws the attention of m copies of itself."""
-    return None if mass is None else rearrange(mass.log(), "b t -> b 1 1 t").to(like.dtype)
+    return None if mass is None else log_mass(mass)[:, None, None].to(like.dtype)
+
+
+def log_mass(mass: Tensor) -> Tensor:
+    """-inf for padding, whose mass is 0. The ReLU turns its gradient from 0 / 0 into 0."""
+    return (mass.relu() if mass.requires_grad else mass).log()
 
 
 def attention_weights(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
@@ -86,9 +93,17 @@ def attention_weights(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
     return (logits if bias is None else logits + bias).softmax(dim=-1)
 
 
-def received(weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mean attention that each token gets."""
-    return reduce(weights.to(dtype), "b h q t -> b t", "mean")
+def asking(with_importance: Importance, mass: Tensor | None) -> Tensor | None:
+    """(B, T): the tokens whose attention counts when all are asked, or None for every one."""
+    return mass > 0 if with_importance == "unpadded" and mass is not None else None
+
+
+def received(weights: Tensor, dtype: torch.dtype, asked: Tensor | None = None) -> Tensor:
+    """(B, heads, Q, T) to (B, T): the mean attention from the queries, or from those `asked`."""
+    if asked is None:
+        return weights.mean(dim=(1, 2), dtype=dtype)
+    counted = weights.mean(dim=1, dtype=dtype).where(asked[..., None], 0)
+    return counted.sum(dim=1) / asked.sum(dim=1, keepdim=True)
 
 
 def split_heads(qkv: Tensor, heads: int) -> Tensor:

@@ -74,6 +74,37 @@ def test_outputs_and_gradients_match_plain_fp32(forced, name):
     assert_same_results(fast, plain, images_for(plain, batch=8))
 
 
+class Pads(vit.Reducer):
+    """Keeps the first tokens, with masses that have gradients, and adds `padding` of mass 0."""
+
+    before_mlp = True
+
+    def __init__(self, dim, num_tokens, padding, importance):
+        super().__init__(dim, num_tokens)
+        self.padding, self.needs_importance = padding, importance
+
+    def reduce(self, tokens, context):
+        self.importance, real = context.importance, self.num_tokens - self.padding
+        tokens = tokens[:, : self.num_tokens]
+        is_real = torch.arange(self.num_tokens) < real
+        mass = (1 + 9 * context.importance[:, : self.num_tokens]) * is_real
+        return vit.Reduction(tokens + 1e3 * ~is_real[:, None] * tokens.detach(), mass)
+
+
+@pytest.mark.parametrize(("pool", "importance"), [("cls", True), ("attention", "unpadded")])
+def test_tokens_of_mass_zero_get_no_attention_and_change_nothing(forced, pool, importance):
+    def model(padding):
+        counts = [9 + padding, 5 + padding]
+        settings = own(Pads, [1, 2], counts, padding=padding, importance=importance)
+        return tiny_model(**settings, pool=pool, depth=4)
+
+    plain, padded = model(0), model(3)
+    for each in (padded, vit.accelerate(copy.deepcopy(padded), **forced)):
+        assert_same_results(each, plain, images_for(plain, batch=8))
+        assert each.reducers["2"].importance[:, :9].all()
+        assert not each.reducers["2"].importance[:, 9:].any()
+
+
 def test_odd_sizes_match_too_or_are_refused_with_the_reason(forced):
     plain = tiny_model(width=15, heads=3, patch_size=3, image_size=[6, 9], depth=1)
     if forced["blocks"] == "native":

@@ -15,8 +15,11 @@ from vit.attention import (
     Attended,
     Attention,
     Importance,
+    asking,
+    attention_bias,
     attention_weights,
     join_heads,
+    log_mass,
     received,
 )
 from vit.block import ACTIVATIONS, Block, LayerScale, Mlp
@@ -111,12 +114,11 @@ class FastAttention(Attention):
             return super().forward(tokens, mass, with_importance, queries)
         qkv = apply_linear(self.qkv, tokens, path)
         q, k, v = self._by_head(qkv)
-        log_mass = None if mass is None else mass.log()
-        bias = None if log_mass is None else rearrange(log_mass, "b t -> b 1 1 t").to(q.dtype)
+        bias = attention_bias(mass, q)
 
-        weights = None
+        weights = asked = None
         if self._weighs_every_query(with_importance):
-            weights = attention_weights(q, k, bias)
+            weights, asked = attention_weights(q, k, bias), asking(with_importance, mass)
             mixed = join_heads(weights @ v)
         elif path.attention == "fused":
             mixed = join_heads(F.scaled_dot_product_attention(q[:, :, :queries], k, v, bias))
@@ -125,11 +127,11 @@ class FastAttention(Attention):
         else:
             if self.qk_norm:
                 qkv = rearrange([q, k, v], "qkv b h t d -> b t (qkv h d)")
-            mixed = explicit_attention(qkv, self.heads, log_mass)
+            mixed = explicit_attention(qkv, self.heads, None if mass is None else log_mass(mass))
 
         if with_importance and weights is None:
             weights = attention_weights(q[:, :, :1], k, bias)
-        importance = None if weights is None else received(weights, tokens.dtype)
+        importance = None if weights is None else received(weights, tokens.dtype, asked)
         return Attended(apply_linear(self.proj, mixed, path), k, importance)
 
 
@@ -168,8 +170,10 @@ class FastBlock(Block):
             return native.whole(tokens, mass, factor(), factor())
         with_importance = merge.reducer.needs_importance
         from_all = self.attn._weighs_every_query(with_importance)
-        asking = tokens.shape[1] if from_all else int(bool(with_importance))
-        tokens = merge.after_attention(*native.attend(tokens, mass, factor(), asking))
+        if from_all and asking(with_importance, mass) is not None:
+            return super().forward(tokens, mass, queries, merge)
+        asked = tokens.shape[1] if from_all else int(bool(with_importance))
+        tokens = merge.after_attention(*native.attend(tokens, mass, factor(), asked))
         if not native.accepts(tokens):
             return self.feed_forward(tokens)
         return native.feed_forward(tokens, factor())

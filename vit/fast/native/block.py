@@ -12,7 +12,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from vit.attention import Attended
+from vit.attention import Attended, log_mass
 from vit.fast.native import library
 
 # The weight and bias of norm1, qkv, proj, norm2, fc1 and fc2.
@@ -113,7 +113,7 @@ class NativeBlock(NamedTuple):
     def _run(
         self, work: Work, tokens: Tensor, mass: Tensor | None, *factors: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        bias = None if mass is None else mass.log().contiguous()
+        bias = None if mass is None else log_mass(mass).contiguous()
         inputs = (tokens, torch.stack(factors).float(), *self.parameters[work.parameters])
         keeps = torch.is_grad_enabled() and any(
             tensor is not None and tensor.requires_grad for tensor in (bias, *inputs)

@@ -1,6 +1,7 @@
 // The layers of a block, forward and backward. Gradients of parameters are added to what is there.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "matrices.h"
@@ -118,6 +119,9 @@ inline void attend(
     each_vector(logits, [=](long key, long i) {
         at(weights[key] + i) = at(logits[key] + i) * at(turned[0] + i);
     });
+    // Padding gets no weight at all, which `power_of_two` stops short of.
+    for (long key = 0; by_key.bias && key < weights.rows; key++)
+        if (by_key.bias[key] == -INFINITY) std::fill_n(weights[key], weights.columns, 0.f);
     multiply(out, transposed(weights), head.v);
     for (long key = 0; by_key.importance && key < weights.rows; key++)
         by_key.importance[key] += by_key.share * total(weights[key], by_key.queries);
