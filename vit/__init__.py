@@ -17,6 +17,7 @@ from vit.reducers.base import Context, Reducer, Reduction
 from vit.reducers.patchmerger import PatchMerger
 from vit.schedule_search import search
 from vit.tracing import UncountedOperatorError
+from vit.trials import measure_macs
 from vit.weights import save_pretrained
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "distill",
     "fit_reducers",
     "load_pretrained",
+    "measure_macs",
     "patchify",
     "remove_reducer",
     "save_pretrained",

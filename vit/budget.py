@@ -147,7 +147,25 @@ def counts_for_grid(config: ViTConfig, grid: tuple[int, int]) -> TokenCounts:
     """The token counts for images with this grid of patches. It is empty if they stay the same."""
     if not (config.hold_budget or merges_by_r(config)):
         return {}
-    return _counts_for_grid(config.model_dump_json(), grid)
+    return _counts_for_object(_ByIdentity(config), grid)
+
+
+class _ByIdentity:
+    """A cache key that spares each forward pass the serialising of its settings."""
+
+    def __init__(self, config: ViTConfig) -> None:
+        self.config = config
+
+    def __hash__(self) -> int:
+        return id(self.config)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.config is self.config
+
+
+@lru_cache(maxsize=64)
+def _counts_for_object(key: _ByIdentity, grid: tuple[int, int]) -> TokenCounts:
+    return _counts_for_grid(key.config.model_dump_json(), grid)
 
 
 @lru_cache(maxsize=1024)

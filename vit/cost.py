@@ -1,10 +1,13 @@
-"""A ViT's multiply-adds: counted from the model, or estimated from its settings.
+"""A ViT's multiply-adds: counted from the model, estimated from its settings, or measured.
 
 The estimate is exact, and fast enough to plan thousands of runs. The encoder's cost is a formula
 there, and only the reducers are built and traced, each distinct one once.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +16,10 @@ from vit.attention import Importance
 from vit.config import ViTConfig
 from vit.limits import check_image
 from vit.patches import ImageSize, as_pair
-from vit.reducers.base import Context, Reducer
+from vit.reducers.base import Context, Reducer, is_captured
 from vit.reducers.registry import reducer_class
 from vit.reducers.stages import Stage, TokenCounts, build_reducer, plan_stages
+from vit.sequence import TokenSequence
 from vit.tracing import trace_macs
 from vit.validation import SettingError
 
@@ -38,7 +42,9 @@ def count_macs(model: nn.Module, image_size: ImageSize | None = None) -> int:
 
 
 class Cost(NamedTuple):
-    macs: int  # equal to `count_macs` of the model
+    macs: (
+        int  # equal to `count_macs` of the model; if that varies by image, the most that it can be
+    )
     params: int
 
 
@@ -48,6 +54,7 @@ class _StageCost(NamedTuple):
     before_mlp: bool
     needs_importance: Importance
     gives_mass: bool
+    outputs: int
 
 
 _traced: dict[tuple[object, ...], _StageCost] = {}
@@ -55,25 +62,113 @@ _traced: dict[tuple[object, ...], _StageCost] = {}
 
 def estimate_cost(config: ViTConfig) -> Cost:
     """The cost of the model that `config` describes. It also proves that its reducers run."""
-    width, first = config.width, config.prefix_tokens
-    stages = {stage.block: stage for stage in plan_stages(config)}
-    tokens, has_mass = first + config.num_patches, False
-    macs = config.num_patches * _patch_values(config) * width
-    params = _encoder_params(config)
+    return _cost(config, {stage.block: stage.outputs for stage in plan_stages(config)})
+
+
+def _cost(config: ViTConfig, limits: TokenCounts, kept: Sequence[int] = ()) -> Cost:
+    """`limits` are the reducers' `num_tokens`, and `kept` is what they kept, if that varies."""
+    width, first, patches = config.width, config.prefix_tokens, config.num_patches
+    mlp_weights, left, has_mass = config.mlp_weights, iter(kept), False
+    macs, params = patches * _patch_values(config) * width, _encoder_params(config)
+    most = patches
 
     for block in range(1, config.depth + 1):
-        macs += _attention_macs(tokens, width)
-        mlp_tokens = tokens
-        if stage := stages.get(block):
-            cost = _stage_cost(config, stage, on_grid=block == min(stages), has_mass=has_mass)
+        macs += _attention_macs(first + patches, width)
+        mlp_patches = patches
+        if block in limits:
+            on_grid, stage = block == min(limits), Stage(block, most, limits[block])
+            cost = _stage_cost(config, stage, on_grid, has_mass)
+            most = cost.outputs
+            if cost.macs:  # A reducer that is free on the most tokens is free on fewer.
+                cost = _stage_cost(config, stage._replace(inputs=patches), on_grid, has_mass)
             # The class token's importance takes one more row of attention.
             has_row = config.class_tokens > 0 and cost.needs_importance not in (False, "all")
-            macs += cost.macs + has_row * tokens * width
+            macs += cost.macs + has_row * (first + patches) * width
             params += cost.params
-            tokens, has_mass = first + stage.outputs, cost.gives_mass
-            mlp_tokens = tokens if cost.before_mlp else mlp_tokens
-        macs += mlp_tokens * config.mlp_weights
-    return Cost(macs + _readout_macs(config, tokens - first), params)
+            patches, has_mass = next(left, most), cost.gives_mass
+            mlp_patches = patches if cost.before_mlp else mlp_patches
+        macs += (first + mlp_patches) * mlp_weights
+    return Cost(macs + _readout_macs(config, patches), params)
+
+
+class _Pass(NamedTuple):
+    images: int
+    grid: tuple[int, int]
+    counts: tuple[list[int], ...]  # as in `TokenSequence`
+
+
+class MacsMeter:
+    """The multiply-adds of each image that went through a model, in order, as int64 on the CPU.
+
+    A pass only notes its token counts. They become costs when `each` or `padded` is read.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.passes: list[_Pass] = []
+        self.added: dict[int, Tensor] = {}  # by the index of the pass
+
+    @property
+    def each(self) -> Tensor:
+        """What each image would cost alone."""
+        return self._macs(is_padded=False)
+
+    @property
+    def padded(self) -> Tensor:
+        """What each image cost in its batch, where it was as long as the longest."""
+        return self._macs(is_padded=True)
+
+    def _macs(self, is_padded: bool) -> Tensor:
+        @cache
+        def at(grid: tuple[int, int]) -> tuple[ViTConfig, TokenCounts]:
+            config, reducers = self.model.config, self.model.reducers_for(grid)
+            size = [side * config.patch_size for side in grid]
+            limits = {block: reducer.num_tokens for block, reducer in reducers.items()}
+            return config.model_copy(update={"image_size": size}), limits
+
+        @cache
+        def macs_of(grid: tuple[int, int], kept: tuple[int, ...]) -> int:
+            return _cost(*at(grid), kept).macs
+
+        parts = [torch.zeros(0, dtype=torch.int64, device="cpu")]
+        for index, (images, grid, counts) in enumerate(self.passes):
+            kept = [tuple(max(c) if is_padded else c[i] for c in counts) for i in range(images)]
+            macs = parts[0].new_tensor([macs_of(grid, each) for each in kept])
+            parts.append(macs + self.added[index].cpu() if index in self.added else macs)
+        return torch.cat(parts)
+
+
+_meters: list[MacsMeter] = []
+
+
+@contextmanager
+def measuring_macs(model: nn.Module) -> Iterator[MacsMeter]:
+    """Collect the cost of the images that reach a `VisionTransformer`'s logits in this context.
+
+    A pass that starts from a stored trunk is charged for the trunk too.
+    """
+    if not isinstance(getattr(model, "config", None), ViTConfig):
+        raise TypeError(f"measuring_macs takes a VisionTransformer, not {type(model).__name__}")
+    _meters.append(meter := MacsMeter(model))
+    try:
+        yield meter
+    finally:
+        _meters.remove(meter)
+
+
+def note_pass(model: nn.Module, sequence: TokenSequence) -> None:
+    """Tell the model's meters of a sequence that has been through every block."""
+    for meter in _meters:
+        if meter.model is model and not is_captured():
+            meter.passes.append(_Pass(len(sequence.tokens), sequence.grid, sequence.counts))
+
+
+def note_more_macs(model: nn.Module, macs: Tensor) -> None:
+    """Add `macs` (B,) to the images of the model's last pass, as for a cascade's second pass."""
+    for meter in _meters:
+        if meter.model is model:
+            last = len(meter.passes) - 1
+            meter.added[last] = macs + meter.added.get(last, 0)
 
 
 def block_macs(config: ViTConfig, counts: TokenCounts) -> int:
@@ -137,9 +232,8 @@ def _stage_cost(config: ViTConfig, stage: Stage, on_grid: bool, has_mass: bool) 
             macs = trace_macs(probe, torch.randn(1, stage.inputs, config.width))
         reducer = probe.reducer
         params = sum(parameter.numel() for parameter in reducer.parameters())
-        _traced[key] = _StageCost(
-            macs, params, reducer.before_mlp, reducer.needs_importance, probe.gives_mass
-        )
+        needs = reducer.before_mlp, reducer.needs_importance
+        _traced[key] = _StageCost(macs, params, *needs, probe.gives_mass, probe.outputs)
     return _traced[key]
 
 
@@ -161,6 +255,7 @@ class _Probe(nn.Module):
         self.has_mass = has_mass
         self.place = place
         self.gives_mass = False
+        self.outputs = reducer.num_tokens
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, ...]:
         reducer, heads = self.reducer, self.config.heads
@@ -171,6 +266,7 @@ class _Probe(nn.Module):
             mass=torch.ones(1, count) if self.has_mass else None,
             keys=torch.randn(1, heads, count, width // heads) if reducer.needs_keys else None,
             importance=torch.rand(1, count) / count if reducer.needs_importance else None,
+            value_norms=torch.rand(1, count) if reducer.needs_value_norms else None,
             shapes_only=True,
             place=self.place,
         )
@@ -182,7 +278,14 @@ class _Probe(nn.Module):
                 f"{reducer.name} fails on tokens of shape (1, {count}, {width}) "
                 f"({type(error).__name__}: {error})"
             ) from error
-        if shape != (1, reducer.num_tokens, width):
+        if reducer.varies_by_image:
+            if mass is None:
+                raise SettingError(f"{reducer.name} varies by image, so it must return a mass")
+            lengths = range(1, reducer.num_tokens + 1)
+        else:  # On an image that is smaller than it was built for, it may keep all that it gets.
+            lengths = range(min(count, reducer.num_tokens), reducer.num_tokens + 1)
+            self.outputs = shape[1] if len(shape) == 3 else 0
+        if shape not in [(1, length, width) for length in lengths]:
             raise SettingError(
                 f"{reducer.name} returns shape {shape}, not (1, {reducer.num_tokens}, {width})"
             )

@@ -5,17 +5,19 @@ A forward pass is `embed`, `encode` and `classify`, and `encode` shows where tok
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
-from einops import rearrange, repeat
+from einops import rearrange
 from torch import Tensor, nn
 
 from vit.block import Block
 from vit.budget import counts_for_grid, within_budget
 from vit.config import SIZES, ViTConfig, make_config
+from vit.cost import note_pass
 from vit.embedding import (
     ConvPatchEmbedding,
     LinearPatchEmbedding,
@@ -34,6 +36,8 @@ from vit.reducers.base import Reducer
 from vit.reducers.stages import build_reducer, plan_stages
 from vit.sequence import Merge, TokenSequence
 from vit.spreading import spread_patches
+
+_UNCOMPILED = "a reducer that varies by image or reads the values cannot be compiled or exported"
 
 
 class VisionTransformer(nn.Module):
@@ -136,7 +140,9 @@ class VisionTransformer(nn.Module):
 
     def finish(self, sequence: TokenSequence, start: int = 0) -> Tensor:
         """The logits of a sequence that has been through the first `start` blocks already."""
-        return self.classify(self._encode_for_pooling(sequence, start))
+        sequence = self._encode_for_pooling(sequence, start)
+        note_pass(self, sequence)
+        return self.classify(sequence)
 
     def embed(self, images: Tensor) -> TokenSequence:
         config, grid = self.config, self.patch_embed.grid_of(images)
@@ -145,7 +151,7 @@ class VisionTransformer(nn.Module):
             learned = [self.cls_token]
             learned += [self.dist_token, self.reg_token] if config.extra_tokens else []
             batch = tokens.shape[0]
-            prefix = [repeat(t, "1 t d -> b t d", b=batch) for t in learned if t is not None]
+            prefix = [t.expand(batch, -1, -1) for t in learned if t is not None]
             tokens = torch.cat([*prefix, tokens], dim=1)
         positions = resize_positions(self.pos_embed, config.grid, grid, config.antialias_positions)
         tokens = tokens + config.position_scale * positions
@@ -157,17 +163,32 @@ class VisionTransformer(nn.Module):
         self, sequence: TokenSequence, start: int = 0, stop: int | None = None
     ) -> TokenSequence:
         """Run `blocks[start:stop]`, each with its reducer, if it has one."""
-        depth, reducers = self.config.depth, self.reducers_for(sequence.grid)
+        reducers = self.reducers_for(sequence.grid)
+        if not any(each.varies_by_image or each.needs_value_norms for each in reducers.values()):
+            return self._encode(sequence, reducers, start, stop)
+        # Compiled code would be made anew for each batch's lengths, and would hide the values.
+        if torch.compiler.is_dynamo_compiling():
+            uncompiled = torch.compiler.disable(self.encode, reason=_UNCOMPILED)
+            return uncompiled(sequence, start, stop)  # type: ignore[no-any-return]
+        is_compiled = self.execution_path.compile
+        with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
+            return self._encode(sequence, reducers, start, stop)
+
+    def _encode(
+        self, sequence: TokenSequence, reducers: dict[int, Reducer], start: int, stop: int | None
+    ) -> TokenSequence:
+        depth, blocks = self.config.depth, list(self.blocks)
         for index in range(depth)[start:stop]:
-            block, reducer, place = self.blocks[index], reducers.get(index + 1), (index + 1) / depth
+            block, reducer, place = blocks[index], reducers.get(index + 1), (index + 1) / depth
             tokens, mass = sequence.tokens, sequence.attention_mass
             if reducer is None:
-                sequence = replace(sequence, tokens=block(tokens, mass))
+                sequence = sequence.with_tokens(block(tokens, mass))
             elif reducer.looks_into_block:  # as ToMe does, between attention and the MLP
                 merge = Merge(reducer, sequence, place)
-                sequence = merge.after_block(block(tokens, mass, merge=merge))
+                with merge.reading_values(block):
+                    sequence = merge.after_block(block(tokens, mass, merge=merge))
             else:  # It follows the block, as PatchMerger does.
-                sequence = replace(sequence, tokens=block(tokens, mass)).reduced_by(reducer, place)
+                sequence = sequence.with_tokens(block(tokens, mass)).reduced_by(reducer, place)
         return sequence
 
     def _encode_for_pooling(self, sequence: TokenSequence, start: int) -> TokenSequence:

@@ -1,14 +1,18 @@
 """The tokens on their way through an encoder, and the step at which a reducer merges them."""
 
 import functools
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from vit.attention import Attended
-from vit.reducers.base import Context, Reducer, Reduction
+from vit.reducers.base import Context, Reducer, Reduction, at_least_fp32
+from vit.reducers.groups import rows
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,20 @@ class TokenSequence:
     assignments: tuple[Tensor, ...] | None = None  # one (B, M, N) for each merge so far
     losses: dict[str, Tensor] | None = None  # what reducers give to `Context.add_loss`
     infers_assignments: bool = False  # If a reducer returns none, guess it by similarity.
+    # For each merge so far whose count varies by image, the patch tokens that each image kept.
+    counts: tuple[list[int], ...] = ()
+
+    def with_tokens(self, tokens: Tensor) -> "TokenSequence":
+        """As `replace`, in a fraction of the time, which matters at batch 1."""
+        return TokenSequence(
+            *(tokens, self.class_tokens, self.grid, self.extra_tokens, self.is_merged, self.mass),
+            *(self.proportional_attention, self.assignments, self.losses, self.infers_assignments),
+            self.counts,
+        )
+
+    @property
+    def is_padded(self) -> bool:
+        return bool(self.counts) and len(set(self.counts[-1])) > 1
 
     @property
     def prefix_tokens(self) -> int:
@@ -40,7 +58,9 @@ class TokenSequence:
     @property
     def attention_mass(self) -> Tensor | None:
         """The mass that weights attention in the next block."""
-        return self.mass if self.proportional_attention else None
+        if self.mass is None or self.proportional_attention:
+            return self.mass
+        return (self.mass != 0).to(self.mass.dtype) if self.is_padded else None
 
     @property
     def assignment(self) -> Tensor:
@@ -50,22 +70,30 @@ class TokenSequence:
         return functools.reduce(torch.matmul, stages)
 
     def reduced_by(
-        self, reducer: Reducer, place: float, attended: Attended | None = None
+        self,
+        reducer: Reducer,
+        place: float,
+        attended: Attended | None = None,
+        values: Tensor | None = None,
     ) -> "TokenSequence":
         """Merge the patch tokens. The class token and the extra tokens bypass the reducer.
 
         `place` is the block's number over the encoder's depth, and `attended` is what that block's
-        attention found. Nothing here depends on whose block it is.
+        attention found, from `values` (B, T, D). Nothing here depends on whose block it is.
         """
         first, patches = self.prefix_tokens, self.patches
         keys = attended.keys if attended and reducer.needs_keys else None
         importance = attended.importance if attended else None
+        value_norms = None
+        if values is not None and reducer.needs_value_norms:
+            value_norms = at_least_fp32(values[:, first:]).norm(dim=2)
         context = Context(
             grid=None if self.is_merged else self.grid,
             class_token=self.tokens[:, :1] if self.class_tokens else None,
             mass=self.patch_mass,
             keys=None if keys is None else keys[:, :, first:].to(self.tokens),
             importance=None if importance is None else importance[:, first:],
+            value_norms=value_norms,
             wants_assignment=self.assignments is not None,
             product_dtype=attended.keys.dtype if attended else None,
             losses=self.losses,
@@ -75,21 +103,33 @@ class TokenSequence:
         if context.wants_assignment and assignment is None:
             if not self.infers_assignments:
                 raise ValueError(f"{reducer.name} does not return its assignment")
-            assignment = _by_similarity(patches, merged)
-        return replace(
-            self,
-            tokens=torch.cat([self.tokens[:, :first], merged.to(self.tokens.dtype)], dim=1),
+            masses = (context.mass, mass) if reducer.varies_by_image else ()
+            assignment = _by_similarity(patches, merged, *masses)
+        counts = self.counts
+        if reducer.varies_by_image:
+            wanted = assignment if context.wants_assignment else None
+            (merged, mass, assignment), kept = _trimmed(Reduction(merged, mass, wanted), reducer)
+            counts = (*counts, kept)
+        assignments = self.assignments
+        if assignments is not None and assignment is not None:
+            assignments = (*assignments, assignment)
+        return TokenSequence(
+            torch.cat([self.tokens[:, :first], merged.to(self.tokens.dtype)], dim=1),
+            self.class_tokens,
+            self.grid,
+            self.extra_tokens,
             is_merged=True,
+            mass=None if mass is None else torch.constant_pad_nd(mass, (first, 0), 1.0),
             proportional_attention=reducer.proportional_attention,
-            mass=None if mass is None else F.pad(mass, (first, 0), value=1.0),
-            assignments=None if self.assignments is None else (*self.assignments, assignment),
+            assignments=assignments,
+            losses=self.losses,
+            infers_assignments=self.infers_assignments,
+            counts=counts,
         )
 
 
-def _checked(
-    reduction: Reduction, reducer: Reducer, patches: Tensor
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    merged, mass, assignment = reduction
+def _checked(reduction: Reduction, reducer: Reducer, patches: Tensor) -> Reduction:
+    merged, mass, _ = reduction
     if merged.ndim != 3 or merged.shape[::2] != patches.shape[::2]:
         raise ValueError(
             f"{reducer.name} turned tokens of shape {tuple(patches.shape)} into "
@@ -100,14 +140,48 @@ def _checked(
             f"{reducer.name} returned a mass of shape {tuple(mass.shape)}, "
             f"not {tuple(merged.shape[:2])}"
         )
-    return merged, mass, assignment  # type: ignore[return-value]
+    return reduction
 
 
-def _by_similarity(inputs: Tensor, outputs: Tensor) -> Tensor:
-    """(B, M, N): each input goes wholly to the output that is nearest to it by cosine."""
+def _trimmed(reduction: Reduction, reducer: Reducer) -> tuple[Reduction, list[int]]:
+    """Move the padding to the end, and cut it to the batch's longest. Also give each count.
+
+    What is left of it becomes zeros, so that nothing in it can reach an output or a gradient.
+    """
+    tokens, mass, assignment = reduction
+    if mass is None:
+        raise ValueError(f"{reducer.name} varies by image, so it must return a mass")
+    counts: list[int] = (mass != 0).sum(dim=1).tolist()
+    if wrong := [count for count in counts if not 1 <= count <= reducer.num_tokens]:
+        raise ValueError(
+            f"{reducer.name} kept {wrong[0]} tokens of an image, and not 1..{reducer.num_tokens}"
+        )
+    order = (mass == 0).argsort(dim=1, stable=True)[:, : max(counts, default=1)]
+    mass = mass.gather(1, order)
+    is_real = mass != 0
+
+    def real_rows(matrices: Tensor) -> Tensor:
+        return rows(matrices, order).where(is_real[..., None], 0)
+
+    assignment = None if assignment is None else real_rows(assignment)
+    return Reduction(real_rows(tokens), mass.where(is_real, 0), assignment), counts
+
+
+def _by_similarity(
+    inputs: Tensor, outputs: Tensor, mass_in: Tensor | None = None, mass_out: Tensor | None = None
+) -> Tensor:
+    """(B, M, N): each input goes wholly to the output that is nearest to it by cosine.
+
+    Tokens whose mass is zero take no part.
+    """
     directions = F.normalize(outputs.detach().float(), dim=2)
-    nearest = (directions @ inputs.detach().float().mT).argmax(dim=1, keepdim=True)
+    likeness = directions @ inputs.detach().float().mT
+    if mass_out is not None:
+        likeness = likeness.masked_fill(mass_out[..., None] == 0, -torch.inf)
+    nearest = likeness.argmax(dim=1, keepdim=True)
     members = (nearest == torch.arange(outputs.shape[1], device=nearest.device)[:, None]).float()
+    if mass_in is not None:
+        members = members * (mass_in[:, None] != 0)
     return members / members.sum(dim=2, keepdim=True).clamp_min(1)
 
 
@@ -121,13 +195,27 @@ class Merge:
     def __init__(self, reducer: Reducer, sequence: TokenSequence, place: float) -> None:
         self.reducer, self.sequence, self.place = reducer, sequence, place
         self.ran_without_gradients = False
+        self.values: Tensor | None = None
+
+    def reading_values(self, block: nn.Module) -> AbstractContextManager[object]:
+        """A context that takes the values from the block as it runs, if the reducer needs them."""
+        if not self.reducer.needs_value_norms:
+            return nullcontext()
+        thread = threading.get_ident()
+
+        def keep(module: nn.Module, inputs: Any, projected: Tensor) -> None:
+            if threading.get_ident() == thread:  # Other threads may be running the same block.
+                self.values = projected.detach().chunk(3, dim=2)[2]
+
+        return block.get_submodule("attn.qkv").register_forward_hook(keep)
 
     def after_attention(self, tokens: Tensor, attended: Attended) -> Tensor:
         """The tokens that enter the MLP. Activation checkpointing calls this a second time."""
-        losses = None if self.sequence.losses is None else dict(self.sequence.losses)
-        halfway = replace(self.sequence, tokens=tokens, losses=losses)
+        halfway = self.sequence.with_tokens(tokens)
+        if halfway.losses is not None:
+            halfway = replace(halfway, losses=dict(halfway.losses))
         if self.reducer.before_mlp:
-            halfway = halfway.reduced_by(self.reducer, self.place, attended)
+            halfway = halfway.reduced_by(self.reducer, self.place, attended, self.values)
         self.halfway, self.attended = halfway, attended
         if self.ran_without_gradients:
             self._refuse_lost_gradients()
@@ -136,12 +224,13 @@ class Merge:
 
     def after_block(self, tokens: Tensor) -> TokenSequence:
         """The sequence that goes on to the next block, given this block's output."""
+        sequence = self.halfway.with_tokens(tokens)
         if self.sequence.losses is not None:
-            self.sequence.losses.update(self.halfway.losses or {})
-        sequence = replace(self.halfway, tokens=tokens, losses=self.sequence.losses)
+            self.sequence.losses.update(sequence.losses or {})
+            sequence = replace(sequence, losses=self.sequence.losses)
         if self.reducer.before_mlp:
             return sequence
-        return sequence.reduced_by(self.reducer, self.place, self.attended)
+        return sequence.reduced_by(self.reducer, self.place, self.attended, self.values)
 
     def _refuse_lost_gradients(self) -> None:
         """Reentrant checkpointing gives gradients only to what the block returns."""

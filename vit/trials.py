@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vit.budget import without_reducer
 from vit.config import ViTConfig, make_config
+from vit.cost import measuring_macs
 from vit.model import VisionTransformer
 from vit.outputs import output_distance
 from vit.reducers.stages import first_reducer
@@ -116,6 +117,31 @@ def evaluating(model: VisionTransformer, seed: int) -> Iterator[None]:
         finally:
             for module, training in modes.items():
                 module.training = training
+
+
+class MeasuredMacs(NamedTuple):
+    """Multiply-adds, with one entry for each image."""
+
+    each: Tensor  # alone
+    padded: Tensor  # in its batch, where it is as long as the longest
+
+    @property
+    def mean(self) -> float:
+        return float(self.each.double().mean())
+
+
+def measure_macs(model: VisionTransformer, batches: Batches) -> MeasuredMacs:
+    """Run normalised images, of any size, through the model in evaluation mode for their cost.
+
+    It is counted as in `count_macs`, which cannot serve a model whose work depends on the image.
+    """
+    check_own_model(model, "measure_macs")
+    with evaluating(model, seed=0), measuring_macs(model) as meter:
+        for images in map(images_of, batches):
+            model(images.to(model.pos_embed))
+    if not len(each := meter.each):
+        raise ValueError("measure_macs was given no images")
+    return MeasuredMacs(each, meter.padded)
 
 
 def with_untrained_reducer(

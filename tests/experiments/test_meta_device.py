@@ -20,9 +20,11 @@ from vit.reducers.registry import REDUCERS
 
 META = torch.device("meta")
 aten = torch.ops.aten
+# A reducer whose count varies by image must wait for the device.
+FIXED = [name for name, cls in REDUCERS.items() if not cls.varies_by_image]
 VARIANTS = [
     "reducer=none",
-    *(f"reducer={name} merge_after=1 merge_tokens=4" for name in REDUCERS),
+    *(f"reducer={name} merge_after=1 merge_tokens=4" for name in FIXED),
     "reducer=tome reducer_args.r=2",
     "reducer=patchmerger merge_after=1 merge_tokens=4 softmax_over=slots train.optimizer=muon "
     "reducer_args.proportional_attention=true",

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 ANY_BATCH = ({0: torch.export.Dim("batch")},)
 PROPORTIONAL = {"softmax_over": "slots", "reducer_args": {"proportional_attention": True}}
-MODELS = {name: {"reducer": name} for name in REDUCERS}
+FIXED = {name: cls for name, cls in REDUCERS.items() if not cls.varies_by_image}
+MODELS = {name: {"reducer": name} for name in FIXED}
 MODELS["proportional"] = {"reducer": "patchmerger", **PROPORTIONAL}
 
 
@@ -48,7 +49,7 @@ class AllReducers(nn.Module):
         super().__init__()
         # At random, only keeping every token has a value to compare: their sum.
         self.reducers = nn.ModuleDict(
-            {name: cls(8, 12 if name == "random" else 4) for name, cls in REDUCERS.items()}
+            {name: cls(8, 12 if name == "random" else 4) for name, cls in FIXED.items()}
         )
         self.reducers["slots"] = vit.PatchMerger(8, 4, "slots", proportional_attention=True)
         self.reducers["example"] = PlainReducer(8, 4, partial(KeepLongest, 8))

@@ -1,6 +1,6 @@
 """One block of a host, run from the host's own layers so that a reducer can sit inside it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from vit.attention import (
     Attended,
     Importance,
+    asking,
     attention_bias,
     attention_weights,
     join_heads,
@@ -57,36 +58,37 @@ def part(module: nn.Module, name: str) -> Any:
 def run_block(
     block: nn.Module, layout: Layout, sequence: TokenSequence, reducer: Reducer | None, place: float
 ) -> TokenSequence:
-    attended = _attend(block, layout, sequence, reducer is not None and reducer.needs_importance)
-    sequence = replace(sequence, tokens=sequence.tokens + attended.update)
+    with_importance = reducer is not None and reducer.needs_importance
+    attended, v = _attend(block, layout, sequence, with_importance)
+    values = join_heads(v.detach()) if reducer is not None and reducer.needs_value_norms else None
+    sequence = sequence.with_tokens(sequence.tokens + attended.update)
     if reducer is not None and reducer.before_mlp:
-        sequence = sequence.reduced_by(reducer, place, attended)
-    update = _through(block, layout.mlp, sequence.tokens)
-    sequence = replace(sequence, tokens=sequence.tokens + update)
+        sequence = sequence.reduced_by(reducer, place, attended, values)
+    sequence = sequence.with_tokens(sequence.tokens + _through(block, layout.mlp, sequence.tokens))
     if reducer is not None and not reducer.before_mlp:
-        sequence = sequence.reduced_by(
-            reducer, place, attended if reducer.looks_into_block else None
-        )
+        shown = attended if reducer.looks_into_block else None
+        sequence = sequence.reduced_by(reducer, place, shown, values)
     return sequence
 
 
 def _attend(
     block: nn.Module, layout: Layout, sequence: TokenSequence, with_importance: Importance
-) -> Attended:
-    """What `vit.attention.Attention` computes, with the host's dropout."""
+) -> tuple[Attended, Tensor]:
+    """What `vit.attention.Attention` computes, with the host's dropout, and its values."""
     q, k, v = _queries_keys_values(block, layout, sequence.tokens)
-    bias = attention_bias(sequence.attention_mass, q)
+    mass, asked = sequence.attention_mass, None
+    bias = attention_bias(mass, q)
     dropout = part(block, layout.attention_dropout) if block.training else 0.0
 
     weights: Tensor | None
     if with_importance == "all" or (with_importance and not sequence.class_tokens):
-        weights = attention_weights(q, k, bias)
+        weights, asked = attention_weights(q, k, bias), asking(with_importance, mass)
         mixed = (F.dropout(weights, dropout) if dropout else weights) @ v
     else:
         weights = attention_weights(q[:, :, :1], k, bias) if with_importance else None
         mixed = F.scaled_dot_product_attention(q, k, v, bias, dropout)
-    importance = None if weights is None else received(weights, sequence.tokens.dtype)
-    return Attended(_through(block, layout.after_attention, join_heads(mixed)), k, importance)
+    importance = None if weights is None else received(weights, sequence.tokens.dtype, asked)
+    return Attended(_through(block, layout.after_attention, join_heads(mixed)), k, importance), v
 
 
 def _queries_keys_values(

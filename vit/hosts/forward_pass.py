@@ -78,10 +78,14 @@ class ForwardPass:
         state = before
         if reducer is not None:
             mass, *assignment = results[1:]
+            counts = before.counts
+            if reducer.varies_by_image:
+                counts = (*counts, mass[:, before.prefix_tokens :].count_nonzero(dim=1).tolist())
             state = replace(
                 before,
                 is_merged=True,
                 mass=mass,
+                counts=counts,
                 proportional_attention=reducer.proportional_attention,
                 assignments=None
                 if before.assignments is None
@@ -92,7 +96,7 @@ class ForwardPass:
 
     def sequence(self, tokens: Tensor, after: int = -1) -> TokenSequence:
         """`tokens` came out of `after` blocks, or by default the last, and perhaps a norm."""
-        return replace(self.states[after], tokens=tokens)
+        return self.states[after].with_tokens(tokens)
 
     def spread(self, tokens: Tensor, after: int = -1) -> Tensor:
         """(B, T, D) in the host's own shape: the prefix tokens, and then one for each patch."""

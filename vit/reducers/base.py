@@ -22,6 +22,7 @@ class Context:
     mass: Tensor | None = None  # (B, N), from an earlier reducer; None means one patch each
     keys: Tensor | None = None  # (B, heads, N, D / heads), if `needs_keys`
     importance: Tensor | None = None  # (B, N), if `needs_importance`: see `Attention.forward`
+    value_norms: Tensor | None = None  # (B, N), if `needs_value_norms`; they have no gradient
     wants_assignment: bool = False
     product_dtype: torch.dtype | None = None  # of the block's matrix products, such as bf16
     losses: dict[str, Tensor] | None = None  # the sums of `add_loss`, or None outside training
@@ -58,9 +59,12 @@ class Reducer(nn.Module):
 
     before_mlp: bool = False  # sit between the block's attention and its MLP, not after both
     needs_keys: bool = False
+    needs_value_norms: bool = False
     # If it is false, a mass still weights later merges and the pooling, but not attention.
     proportional_attention: bool = True
-    needs_importance: Importance = False  # True for the class token's attention, or "all"
+    needs_importance: Importance = False  # True for the class token's attention: see `Importance`
+    # If it is true, M is at most `num_tokens`, and a mass of zero marks padding, in the inputs too.
+    varies_by_image: bool = False
 
     def __init__(self, dim: int, num_tokens: int) -> None:
         super().__init__()
@@ -76,7 +80,8 @@ class Reducer(nn.Module):
     @property
     def looks_into_block(self) -> bool:
         """Whether it needs more of its block than the output."""
-        return self.before_mlp or self.needs_keys or bool(self.needs_importance)
+        needs = self.needs_keys or self.needs_value_norms or bool(self.needs_importance)
+        return self.before_mlp or needs
 
     @property
     def has_weights(self) -> bool:
@@ -88,6 +93,11 @@ class Reducer(nn.Module):
 
     def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor | Reduction:
         """With a context, as a model passes it, return the `Reduction`. Else return its tokens."""
+        if self.varies_by_image and is_captured():
+            raise ValueError(
+                f"{self.name}'s token count varies by image, so it cannot be traced or exported. "
+                "To find its cost, use vit.measure_macs(model, batches)."
+            )
         if context is None:
             return self.reduce(tokens, Context()).tokens
         return self.reduce(tokens, context)

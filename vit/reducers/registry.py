@@ -14,6 +14,7 @@ from torch import nn
 
 from vit.reducers.adaptive import AdaptiveMerger
 from vit.reducers.atc import ATC
+from vit.reducers.ats import ATS
 from vit.reducers.avgpool import AveragePool
 from vit.reducers.diffrate import DiffRate
 from vit.reducers.evit import EViT
@@ -41,6 +42,7 @@ REDUCERS: dict[str, type[nn.Module]] = {
     "tofu": ToFu,
     "evit": EViT,
     "atc": ATC,
+    "ats": ATS,
     "tokenlearner": TokenLearner,
 }
 

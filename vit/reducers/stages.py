@@ -56,11 +56,20 @@ def build_reducer(settings: ModelSettings, stage: Stage) -> Reducer:
     cls = reducer_class(settings.reducer)
     build = partial(cls, settings.width, **_arguments(settings))
     try:
-        if issubclass(cls, Reducer):
-            return build(stage.outputs)  # type: ignore[return-value]
-        return PlainReducer(settings.width, stage.outputs, build)
+        is_plain = not issubclass(cls, Reducer)
+        built = (
+            PlainReducer(settings.width, stage.outputs, build) if is_plain else build(stage.outputs)
+        )
     except (TypeError, ValueError) as error:
         raise SettingError(f"reducer {settings.reducer!r}: {error}") from error
+    assert isinstance(built, Reducer)
+    needs = built.needs_importance
+    if built.varies_by_image and (needs == "all" or (needs is True and not settings.class_tokens)):
+        raise SettingError(
+            f"reducer {settings.reducer!r} varies by image, so the attention from all tokens would "
+            'count that of its padding. Set needs_importance = "unpadded".'
+        )
+    return built
 
 
 def first_reducer(config: ViTConfig) -> Reducer | None:
