@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -14,24 +14,28 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import Case, ours, peers
-from benchmarks.markdown import by_columns
+from benchmarks.gpu_speed import mass_in_attention, throughput
 from benchmarks.soundness import Finding, agreement, kill_and_resume
-from benchmarks.timing import Options, Stopwatch
+from benchmarks.timing import Options
 from experiments.errors import BAD_INPUT, OK, UNSOUND, UserError
 from experiments.machine import hardware_name
 from experiments.provenance import code_commit, versions
 from experiments.settings.tables import RuntimeSettings
 from experiments.training.world import joined
-from vit.config import make_config
-from vit.cost import estimate_cost
 
 RESULTS = Path(__file__).parent / "results"
 MODELS: dict[str, dict[str, Any]] = {"ViT-S/16": {"size": "S"}, "ViT-B/16": {"size": "B"}}
-SMALL_MODELS = {"A tiny ViT": {"width": 12, "depth": 2, "heads": 2, "image_size": 64}}
+SMALL_MODELS = {
+    "A tiny ViT": {
+        "width": 12,
+        "depth": 4,
+        "heads": 2,
+        "patch_size": 4,
+        "image_size": 24,
+        "num_classes": 8,
+    }
+}
 ROUNDS = 20
-GOAL_OVER_TIMM = 1.0
-GOAL_OF_FLOP_RATIO = 0.8
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -44,39 +48,6 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     if arguments.batch < 1:
         parser.error("--batch must be at least 1")
     return arguments
-
-
-def throughput(options: Options, models: dict[str, dict[str, Any]], batch: int) -> Finding:
-    """Missing a goal is no failure: the goals are set for an H100."""
-    columns = {}
-    with closing(Stopwatch(options)) as stopwatch:
-        for name, shape in models.items():
-            config = make_config(**shape)
-            halfway = {"merge_after": config.depth // 2, "merge_tokens": 8}
-            merged = make_config(**shape, reducer="patchmerger", **halfway)
-            flop_ratio = estimate_cost(config).macs / estimate_cost(merged).macs
-            for mode in ("training", "inference"):
-                case = Case(config, batch, mode == "training")
-                rivals = peers(case, options, ["timm"])
-                if len(rivals) > 1:
-                    del rivals["timm, as shipped"]  # In fp32 and eager, it is never the best.
-                entries = {
-                    "Ours": ours(case, options),
-                    "Ours, merged": ours(Case(merged, batch, case.training), options),
-                }
-                samples = stopwatch.race(entries | rivals, options.rounds, warm_up=3)
-                lead = min(samples["Ours"].speedup_over(samples[rival]) for rival in rivals)
-                kept = samples["Ours, merged"].speedup_over(samples["Ours"]) / flop_ratio
-                columns[f"{name}, {mode}"] = {
-                    **{entry: times.rate(batch) for entry, times in samples.items()},
-                    "**Ours over timm's best**": _judged(lead, GOAL_OVER_TIMM),
-                    "**Merging's speed-up over its FLOP ratio**": _judged(kept, GOAL_OF_FLOP_RATIO),
-                }
-    return Finding(by_columns(f"Images/s at batch {batch}", columns), passed=True)
-
-
-def _judged(ratio: float, goal: float) -> str:
-    return f"{ratio:.2f}, {'meets' if ratio >= goal else 'misses'} the goal of {goal:g}"
 
 
 def _heading(device: torch.device) -> str:
@@ -114,6 +85,7 @@ def main(argv: list[str] | None = None) -> int:
     checks = {
         "Agreement with the CPU": partial(agreement, device),
         "A kill and a resume": partial(kill_and_resume, device),
+        "Mass in attention": partial(mass_in_attention, options, timed[1]),
         "Throughput": partial(throughput, options, *timed),
     }
     parts, failed = [_heading(device)], []
