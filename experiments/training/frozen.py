@@ -1,6 +1,6 @@
 """Work on a model whose blocks do not learn: the `[fit]` stage, and first blocks computed once.
 
-Runs are separate processes, which leave activations for each other in a folder. A file's name is a
+On a CPU, runs are processes that leave activations for each other in a folder. A file's name is a
 hash of the pixels, the weights, the code's behaviour and the arithmetic, so a run's result is the
 same whether it reads the file or computes its content.
 """
@@ -36,7 +36,8 @@ class SharedTrunk:
         self.model, self.folder = model, folder
         self.unmerged = with_reducers(model, {})
         self.depth = trunk_depth(model.config)
-        self.stops = job.shared_depths
+        # A GPU computes the blocks sooner than the host could copy and hash their images.
+        self.stops = job.shared_depths if model.pos_embed.is_cpu else ()
         self.room = job.settings.data.max_cache_gb * 1e9
         keys = {"heads", "norm_eps", "embedding", "patch_size", "depth", "num_classes"}
         keys |= {"activation", "pool", "final_norm", "antialias_positions"}
@@ -58,7 +59,7 @@ class SharedTrunk:
 
     @torch.no_grad()
     def fit_target(self, images: Tensor) -> FitTarget:
-        name = self._name(images)
+        name = self._name(images) if self.stops else ""
         trunk = self._after(self.depth, images, name)
         last = max((self.depth, *self.stops))
 
@@ -70,7 +71,7 @@ class SharedTrunk:
 
     def _name(self, images: Tensor) -> str:
         digest = hashlib.sha256(self.context + repr(images.shape).encode())
-        digest.update(images.cpu().contiguous().numpy().data)
+        digest.update(images.contiguous().numpy().data)
         return digest.hexdigest()[:24]
 
     def _after(self, depth: int, images: Tensor, name: str) -> TokenSequence:
@@ -96,11 +97,11 @@ class SharedTrunk:
         # Locks are taken from the deepest block up, so two runs never wait for each other.
         with FileLock(file.with_suffix(".lock")):
             if file.exists():
-                return load_file(file)["values"].to(self.model.pos_embed.device)
+                return load_file(file)["values"]
             values = compute()
             taken = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
             if taken + values.nbytes <= self.room:
-                write_atomically(file, save({"values": values.cpu().contiguous()}))
+                write_atomically(file, save({"values": values.contiguous()}))
         return values
 
 

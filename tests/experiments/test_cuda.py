@@ -1,5 +1,7 @@
 """Whole runs on a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,11 +9,13 @@ from experiments.data.batches import train_batches
 from experiments.store.folders import RunFolder
 from experiments.training import stopping
 from experiments.training.execute import execute
+from experiments.training.frozen import SharedTrunk
 from experiments.training.start import loader_options, starting_model
 from experiments.training.trainer import Trainer
 from experiments.training.world import joined
 from tests.data.helpers import make_tree
 from tests.helpers import plan_of, write_study
+from vit.reducers.registry import REDUCERS
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -89,3 +93,20 @@ def test_no_step_waits_for_the_device(tmp_path, optimizer):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert torch.stack(losses).isfinite().all()
+
+
+@pytest.mark.parametrize("reducer", REDUCERS)
+def test_no_forward_pass_with_fixed_counts_waits_for_the_device(tmp_path, reducer):
+    if getattr(REDUCERS[reducer], "varies_by_image", False):
+        pytest.skip("its counts depend on the images")
+    job = job_of(tmp_path, f"reducer={reducer} merge_after=[[1,2]] merge_tokens=[[9,4]] {EAGER}")
+    with joined(job.settings.runtime) as world, torch.no_grad():
+        model = starting_model(job, world.device).eval()
+        frozen = SharedTrunk(model, replace(job, shared_depths=(1,)), tmp_path / "shared")
+        images = torch.randn(4, 1, 32, 32, device=world.device)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            logits = frozen.logits(images)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert logits.isfinite().all()
