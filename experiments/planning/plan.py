@@ -13,6 +13,7 @@ from experiments.data.prepare import known_info, prepare
 from experiments.data.prepared import DataInfo, PreparedData
 from experiments.errors import UserError
 from experiments.planning.design import design_record
+from experiments.planning.entry import with_found_schedule
 from experiments.planning.grid import Point, expand, resolved
 from experiments.planning.job import Job, variant_fields
 from experiments.planning.pretrained import (
@@ -201,7 +202,7 @@ def make_plan(study: StudyFile, *, dry: bool = False, log: Log = print) -> Plan:
         return data.info, data
 
     def variant_at(point: Point) -> PlannedVariant:
-        settings, weights = point.settings, None
+        settings, weights = with_found_schedule(point.settings, study), None
         info, data = data_for(settings.data)
         classes = info.num_classes
         if settings.model.pretrained:

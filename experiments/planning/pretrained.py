@@ -155,6 +155,8 @@ def with_checkpoint_defaults(values: dict[str, Any], has_budget: bool) -> dict[s
     defaults = {f"model.reducer_args.{k}": v for k, v in model.pop("reducer_args").items()}
     defaults |= {f"model.{key}": value for key, value in model.items()}
     defaults["data.image_size"] = own_side
+    if values.get("train.epochs") == 0 and not checkpoint.settings.get("num_classes"):
+        defaults["eval.probe"] = "knn"  # There is no head to score.
     pixels = starting_pixels(checkpoint)
     if pixels and values.get("data.source", "fashion") != "fashion":
         defaults |= _view(max(own_side, side), pixels, values)

@@ -124,6 +124,7 @@ class StudyFile:
     overrides: Axes = field(default_factory=dict)  # they win over every grid
     only: tuple[str, ...] = ()  # if any, the names of the grids to run
     sweep: Axes = field(default_factory=dict)  # every grid wins over them
+    found: dict[str, Any] = field(default_factory=dict)  # what searches need not find again
 
     @property
     def grid_names(self) -> list[str]:
@@ -224,6 +225,7 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _find(name_or_path: str) -> Path:
     shipped = {path.stem: path for path in SHIPPED_STUDIES.glob("*.toml")}
+    shipped["backbones"] = shipped["contest"]  # its former name
     if name_or_path in shipped:
         return shipped[name_or_path]
     path = Path(resolve_path(name_or_path, Path()))

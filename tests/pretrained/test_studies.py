@@ -229,8 +229,8 @@ def test_a_knn_probe_scores_a_backbone_with_no_head(study, theirs, photos, tmp_p
     theirs.vit.save_pretrained(tmp_path / "backbone")
     source = f"pretrained={tmp_path / 'backbone'} mean=0.5 std=0.5"
     with pytest.raises(UserError, match=r'eval\.probe = "knn"'):
-        plan_of(study(), source)
-    plan = plan_of(study(), source, "eval.probe=knn")
+        plan_of(study(), source, "eval.probe=head")
+    plan = plan_of(study(), source)
     (folder,) = carry_out(plan, tmp_path / "out")
 
     model = vit.load_pretrained(tmp_path / "backbone", mean=0.5, std=0.5)
