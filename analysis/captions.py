@@ -7,8 +7,8 @@ import numpy as np
 from analysis.grouping import distinct, group_by
 from analysis.results import Result
 from analysis.study import Study
-from analysis.text import count, printable
-from analysis.variants import show
+from analysis.text import count, listed, printable
+from analysis.variants import SEARCH_BUDGET, show
 
 MOST_NAMED = 8
 # How far above chance a constant answer must score for the classes to count as unbalanced.
@@ -22,7 +22,7 @@ def seed_note(results: Iterable[Result], intervals: bool = True) -> str:
         return ""
     if counts == {1}:
         return "Each score is from one seed"
-    span = f"{min(counts)} to {max(counts)}" if len(counts) > 1 else f"{max(counts)}"
+    span = listed(map(str, sorted(counts)), "or")
     means = f"Scores are means of {span} seeds"
     if not intervals:
         return means
@@ -37,7 +37,14 @@ def difference_note(results: Iterable[Result], shown_as: str = "Brackets") -> st
         return ""
     shared = "seeds and images" if has_seeds else "images"
     note = f"{shown_as} give 95% intervals of differences, paired over the {shared} in common"
+    if len({tuple(result.seeds) for result in measured if len(result.seeds) > 1}) > 1:
+        note += ". A difference leaves out the seeds that only one side has"
     return f"{note}. A † marks an interval that excludes zero" if shown_as == "Brackets" else note
+
+
+def mean_cost_note(results: Iterable[Result]) -> str:
+    note = "A cost that is marked as a mean depends on the image, and was measured on those scored"
+    return note * any(result.has_mean_cost for result in results)
 
 
 def sentences(*parts: str) -> str:
@@ -76,7 +83,7 @@ def report_notes(study: Study) -> list[str]:
     notes += [
         f"{result.label} has not been searched yet. The cost shown is that of its first trial."
         for result in study.results
-        if result.variant.settings["search"] and not result.variant.runs
+        if result.variant.settings[SEARCH_BUDGET] and not result.variant.runs
     ]
     if records.repeated:
         notes.append(

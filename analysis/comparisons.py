@@ -14,7 +14,7 @@ from analysis.results import Result
 from analysis.schema import PlanRecord
 from analysis.statistics import Estimate, as_columns
 from analysis.study import Study
-from analysis.text import file_stem
+from analysis.text import count, file_stem
 from analysis.variants import PER_BLOCK, PLACEMENT, Value, Variant
 
 FLOPS_MARGIN = 0.15
@@ -40,10 +40,16 @@ class Comparison:
 
     def differences(self) -> pd.DataFrame:
         """Return a row for each contender that has a score, with its `difference`."""
+        has_same_seeds = len({tuple(result.seeds) for result in self.names if result.seeds}) == 1
+
+        def name(result: Result, baseline: Result) -> str:
+            against = f" vs {self.names[baseline]}" * (len(self.contenders) > 1)
+            seeds = count(len(result.paired_seeds(baseline) or result.seeds), "seed")
+            return self.names[result] + against + f" ({seeds})" * (not has_same_seeds)
+
         rows = [
             {
-                "name": self.names[result]
-                + (f" vs {self.names[baseline]}" if len(self.contenders) > 1 else ""),
+                "name": name(result, baseline),
                 "method": result.variant.method,
                 "focus": result.is_in_focus,
                 **as_columns("difference", difference),

@@ -14,6 +14,7 @@ from analysis.methods import role_of
 from analysis.schema import BUDGET_KEYS, PlannedVariant, PlanRecord
 from analysis.variants import (
     ALWAYS_NAMED,
+    CASCADE,
     DATASET,
     IDENTITY,
     PER_BLOCK,
@@ -32,7 +33,7 @@ _BOOKKEEPING = ("eval.sizes", "eval.predictions", "data.source")
 _HELD_AS = {"size": "width", "pretrained_size": "width", "data.source": DATASET}
 # Another resolution may change these too, though the images and their splits stay the same.
 _FRAMING = (DATASET, "data.stored_size", "data.window_size", "data.trim", "data.crop_rounding")
-_USUAL_SHARE = 0.6  # Without a plan, a value that more of the variants share is not named.
+USUAL_SHARE = 0.6  # A value that more of the variants share may go without saying.
 
 
 class Design:
@@ -56,11 +57,12 @@ class Design:
                 other = by_id.get((name, variant.data.name))
                 larger = other if other and other.image_size > variant.image_size else None
                 variant.baseline = by_id.get((name, variant.dataset), larger)
+            self._find_baselines([v for v in variants if v.budget and not v.baseline])
         else:
             self._complete(plans, stated)
         for variant in variants:
             # These stand in for the token counts.
-            keys = (PER_BLOCK, "search", SEARCH_BUDGET)
+            keys = (PER_BLOCK, CASCADE, "search", SEARCH_BUDGET)
             variant.varied |= {key for key in keys if variant.settings.get(key) is not None}
         self._make_keys_unique()
 
@@ -105,7 +107,7 @@ class Design:
             }
         if len(plans) != 1 or any(v.id not in stated and v.id not in labels for v in self.variants):
             self._name_differences()
-        self._find_baselines()
+        self._find_baselines(self.variants)
 
     def _model_keys(self) -> set[str]:
         """Return the settings of the model, the data and the recipe that can set variants apart.
@@ -128,10 +130,10 @@ class Design:
         for key in distinguishing(self.variants, self._model_keys() - {*ALWAYS_NAMED}):
             ((usual, count),) = Counter(v.settings[key] for v in self.variants).most_common(1)
             for variant in self.variants:
-                if variant.settings[key] != usual or count <= _USUAL_SHARE * len(self.variants):
+                if variant.settings[key] != usual or count <= USUAL_SHARE * len(self.variants):
                     variant.varied.add(key)
 
-    def _find_baselines(self) -> None:
+    def _find_baselines(self, wanting: list[Variant]) -> None:
         keys = differing(self.variants, self._model_keys())
 
         def model(variant: Variant) -> tuple[Value, ...]:
@@ -143,9 +145,11 @@ class Design:
 
         plain = [variant for variant in self.variants if variant.is_plain]
         unmerged, resized = group_by(plain, model), group_by(plain, at_any_resolution)
-        for variant in self.variants:
+        for variant in wanting:
             found = unmerged.get(model(variant), [])
-            if not found and not variant.is_plain and self._is_one_study:
+            # An unmerged model that has a budget stands for a lower resolution of a larger one.
+            is_cheapened = bool(variant.budget) or not variant.is_plain
+            if is_cheapened and found in ([], [variant]) and self._is_one_study:
                 others = resized.get(at_any_resolution(variant), [])
                 found = [other for other in others if other.image_size > variant.image_size]
             variant.baseline = _choose_baseline(variant, found)

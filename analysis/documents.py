@@ -47,7 +47,8 @@ def _overview(study: Study) -> str:
     return (
         f"This report has {variants}, {extent}. One multiply-add counts as one FLOP. "
         'In a name, "block 3" means that three '
-        "blocks see every token, and M is the number of tokens that go on. The numbers "
+        "blocks see every token, M is the number of tokens that go on, and "
+        '"within 50%" is a budget of FLOPs. The numbers '
         f"are also in [summary.csv](summary.csv){each_run} and, as LaTeX macros, in "
         "[macros.tex](tables/macros.tex). [report.tex](report.tex) has each table and figure as a "
         "float, with its caption."

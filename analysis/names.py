@@ -1,16 +1,18 @@
 """Name variants as a paper would ("PatchMerger, block 3, M = 8"), and find them by name."""
 
 import difflib
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from analysis.design import Design, differing, distinguishing
+from analysis.design import USUAL_SHARE, Design, differing, distinguishing
 from analysis.grouping import group_by
 from analysis.methods import UNMERGED, methods_for
 from analysis.schema import PlanRecord
 from analysis.text import printable
 from analysis.variants import (
     ALWAYS_NAMED,
+    CASCADE,
     DATASET,
     IMAGE_SIZE,
     PER_BLOCK,
@@ -20,6 +22,7 @@ from analysis.variants import (
     Variant,
     key_order,
     show,
+    show_budget,
 )
 
 _PATTERNS = {
@@ -36,16 +39,17 @@ _PATTERNS = {
     DATASET: "{}",
 }
 _PHRASES: dict[tuple[str, Value], str] = {
+    (CASCADE, True): "in a cascade",
     ("search", True): "searched",
     ("afterwards", True): "added afterwards",
     ("eval.probe", "knn"): "k-NN",
     ("softmax_over", "slots"): "slots",
 }
 # These are named even if all variants share them, or a reader would assume the usual value.
-_NAMED_IF_SET = ("afterwards", "fit.images", "train.distill", PER_BLOCK, "search", SEARCH_BUDGET)
+_NAMED_IF_SET = (CASCADE, "afterwards", "fit.images", "train.distill", PER_BLOCK, "search")
 # These have no usual value, so if they vary, every variant names its own.
 _NAMED_FOR_ALL = (DATASET, "pretrained", "softmax_over")
-# Their defaults have changed, so where they vary, neither the old nor the new goes without saying.
+# Their defaults have changed, so they may differ although no grid sets them.
 _NEW_DEFAULTS = ("reducer_args.prune_until", "reducer_args.contrast_power")
 MOST_SERIES = 6  # Past this many, a legend no longer tells a method's forms apart.
 
@@ -59,21 +63,29 @@ class Names:
         self._own_names: dict[Variant, str] = {}
         self._renamed: set[Variant] = set()
         self._words: dict[Variant, dict[str, str]] = {}
+        self._backbones = _short_names({v.settings["pretrained"] for v in design.variants})
+        # A backbone's name stands for its patch size, unless the study changes that.
+        self._names_patch = "patch_size" in distinguishing(
+            design.variants, ["pretrained", "patch_size"]
+        )
 
         extras = [key for key in design.varying if key not in ALWAYS_NAMED]
         of_reducer = list(filter(design.is_reducer_key, extras))
         of_model = distinguishing(design.variants, set(extras) - set(of_reducer))
         for users in group_by(design.variants, lambda variant: variant.reducer).values():
             useful = {*of_model, *distinguishing(users, of_reducer)}
+            usual = _usual_arguments(users)
             for variant in users:
                 keys = useful & {*variant.varied, *_NAMED_FOR_ALL}
                 keys |= set(differing(users, _NEW_DEFAULTS))
+                keys -= {key for key, _ in usual & variant.settings.items()}
+                keys.add(SEARCH_BUDGET)
                 keys |= {key for key in _NAMED_IF_SET if variant.settings.get(key)}
                 if variant.settings.get("softmax_over") == "slots" or "fit.images" in keys:
                     keys.add("softmax_over")
                 in_order = [*ALWAYS_NAMED, *sorted(keys - variant.implied, key=key_order)]
                 self._words[variant] = {key: self._word(key, variant) for key in in_order}
-        self._spell_out_lookalikes()
+        self._shorten_schedules()
 
     def full(self, variant: Variant, without: Collection[str] = ()) -> str:
         if variant in self._own_names and not without:
@@ -90,6 +102,17 @@ class Names:
         """Return the name of the variant's method, without the numbers that set its cost."""
         of_family = variant.family_keys(self._words[variant])
         return self.full(variant, self._words[variant].keys() - of_family)
+
+    def method(self, variant: Variant, keys: Iterable[str] = ()) -> str:
+        """Name the method alone, with these of its settings, however its schedule came about."""
+        is_titled = variant in self._renamed or not variant.is_plain
+        title = self._words[variant]["reducer"] if is_titled else self.methods[variant.method].title
+        words = (self._word(key, variant) for key in (CASCADE, *keys))
+        return ", ".join([title, *filter(None, words)])
+
+    def pretrained(self, variant: Variant) -> str:
+        """Name the pretrained model that the variant starts from."""
+        return self._word("pretrained", variant) or self.full(variant)
 
     def line(self, variants: Sequence[Variant], without: Collection[str] = ()) -> str:
         """Name variants that differ only in `without`, in a panel that names their model."""
@@ -109,9 +132,7 @@ class Names:
                 return self._own_names[variant]
             if not (variant.is_plain or is_crowded):
                 return self.family(variant)
-            if variant in self._renamed:
-                return self._words[variant]["reducer"]
-            return self.methods[variant.method].title
+            return self.method(variant)
 
         return {variant: entry(variant) for variant in variants}
 
@@ -129,6 +150,16 @@ class Names:
             else:
                 words["reducer"] = f"{text}: {words['reducer']}" if is_mixed else text
 
+    def rename_backbone(self, source: str, text: str) -> bool:
+        """Call a pretrained model by a user's text, and say whether the study has that model."""
+        if source not in self._backbones:
+            return False
+        self._backbones[source] = text
+        for variant, words in self._words.items():
+            if "pretrained" in words:
+                words["pretrained"] = self._word("pretrained", variant)
+        return True
+
     def from_grid(self, variant: Variant, grid: str) -> str:
         """Name a grid's only variant by that grid, unless the user has renamed the variant."""
         if variant in self._renamed:
@@ -141,12 +172,12 @@ class Names:
 
     def _word(self, key: str, variant: Variant) -> str:
         value = variant.settings.get(key)
-        if value is None or (key == "patch_size" and key not in self._design.varying):
+        if value is None or (key == "patch_size" and not self._names_patch):
             return ""
         if (key, value) in _PHRASES:
             return _PHRASES[key, value]
         if key == "reducer":
-            return self.methods[UNMERGED if variant.is_plain else variant.reducer].title
+            return self.methods[UNMERGED if variant.is_plain else variant.method].title
         if key == "merge_after" and isinstance(value, tuple):
             return f"{len(value)} stages"
         if key == "merge_tokens" and isinstance(value, tuple):
@@ -158,9 +189,7 @@ class Names:
                 return f"fitted on {value} images"
             return "" if "fitted" in variant.reducer else "after a fit"
         if key == "pretrained":
-            sources = set(map(show, self._values(key)))
-            is_clear = len(set(map(_architecture, sources))) == len(sources)
-            return _architecture(show(value)) if is_clear else show(value)
+            return self._backbones[value]
         if key in _PATTERNS:
             return _PATTERNS[key].format(show(value))
         name = key.removeprefix("reducer_args.").removeprefix("train.").replace("_", " ")
@@ -171,22 +200,41 @@ class Names:
     def _values(self, key: str) -> Iterable[Value]:
         return (variant.settings.get(key) for variant in self._design.variants)
 
-    def _spell_out_lookalikes(self) -> None:
-        """List a schedule in full where "4 stages, to 8 tokens" would describe another one too."""
-
-        def outline(variant: Variant) -> tuple[str, ...]:
-            return variant.reducer, *(self._words[variant][key] for key in PLACEMENT)
-
+    def _shorten_schedules(self) -> None:
+        """Give a budget in place of its schedule, and say more only where two names are alike."""
+        outlined = {variant: dict(words) for variant, words in self._words.items()}
+        for variant, words in self._words.items():
+            if variant.budget and not (variant.is_plain or variant.merges_once):
+                words |= dict.fromkeys(words.keys() & {*PLACEMENT, PER_BLOCK}, "")
+                words[SEARCH_BUDGET] = _PATTERNS[SEARCH_BUDGET].format(show_budget(variant.budget))
+        for alike in group_by(self._words, self.full).values():
+            for key in differing(alike, [*PLACEMENT, PER_BLOCK]):
+                for variant in alike:
+                    self._words[variant][key] = outlined[variant].get(key, "")
         patterns = {"merge_after": "blocks {}", "merge_tokens": "M = {}"}
-        for alike in group_by(self._words, outline).values():
-            for key in differing(alike, PLACEMENT):
+        for alike in group_by(self._words, self.full).values():
+            for key in distinguishing(alike, PLACEMENT):
                 for variant in alike:
                     self._words[variant][key] = patterns[key].format(show(variant.settings[key]))
 
 
-def _architecture(source: str) -> str:
-    """Shorten a name of timm's, which has the form "timm/architecture.tag"."""
-    return source.removeprefix("timm/").partition(".")[0] if source.startswith("timm/") else source
+def _usual_arguments(users: list[Variant]) -> set[tuple[str, Value]]:
+    """Return the arguments that most variants of a reducer share, which need no naming."""
+    held = Counter(item for variant in users for item in variant.settings.items())
+    return {
+        (key, value)
+        for (key, value), count in held.items()
+        if key.startswith("reducer_args.") and count > USUAL_SHARE * len(users)
+    }
+
+
+def _short_names(sources: set[Value]) -> dict[Value, str]:
+    """Drop the owner from the Hub's names, and the tag from timm's, if they then still differ."""
+    short = {}
+    for source in sources:
+        owner, _, name = show(source).rpartition("/")
+        short[source] = name.partition(".")[0] if owner == "timm" else name
+    return short if len({*short.values()} - {""}) == len(short) else {s: show(s) for s in sources}
 
 
 class Selection:

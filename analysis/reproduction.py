@@ -155,13 +155,8 @@ def _scores_on_a_copy(fresh: list[Result], committed: list[Result]) -> list[str]
 
 def _same_seeds(new: Result, old: Result) -> Pair:
     """Keep only the seeds that both results have, if they share any."""
-
-    def cut(result: Result) -> Result:
-        by_seed = dict(zip(result.seeds, result.evaluations, strict=True))
-        return replace(result, seeds=shared, evaluations=[by_seed[seed] for seed in shared])
-
     shared = sorted({*new.seeds} & {*old.seeds})
-    return (cut(new), cut(old)) if shared else (new, old)
+    return new.on_seeds(shared), old.on_seeds(shared)
 
 
 def _tolerance(pair: Pair, noise: _SeedSpread, level: float) -> tuple[float, str]:

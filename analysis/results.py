@@ -1,14 +1,16 @@
 """What was measured for one variant at one evaluation size, and how two such results differ."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
 
 from analysis import statistics
 from analysis.metrics import METRICS
-from analysis.schema import Evaluation, Throughput
+from analysis.schema import Evaluation, Setup, Throughput
 from analysis.statistics import Estimate, Scores
 from analysis.variants import Variant
 
@@ -25,8 +27,8 @@ class Result:
     evaluations: list[Evaluation]
     """Each of `seeds` has one evaluation."""
     seeds: list[int]
-    speeds: dict[str, Throughput] = field(default_factory=dict)
-    """Its throughput on each machine."""
+    speeds: dict[Setup, Throughput] = field(default_factory=dict)
+    """Its throughput on each machine, at each batch size."""
     is_in_focus: bool = False
     baseline: "Result | None" = None
     """The unmerged model that FLOPs saved and the change in accuracy refer to."""
@@ -36,6 +38,28 @@ class Result:
     @property
     def label(self) -> str:
         return self.variant.key
+
+    @property
+    def has_mean_cost(self) -> bool:
+        """Whether the cost depends on the image, so that `macs` is a measured mean."""
+        return any(evaluation.macs_std is not None for evaluation in self.evaluations)
+
+    def recorded(self, name: str) -> float | None:
+        """Return the mean over the seeds of a field that not every evaluation has."""
+        values = [getattr(evaluation, name) for evaluation in self.evaluations]
+        return fmean(values) if values and None not in values else None
+
+    def paired_seeds(self, other: "Result") -> list[int]:
+        """Return the seeds that a difference rests on, or none if it cannot be paired by seed."""
+        shared = [seed for seed in self.seeds if seed in other.seeds]
+        return shared if len(shared) > 1 else []
+
+    def on_seeds(self, seeds: Sequence[int]) -> "Result":
+        """Return the result of these seeds alone, or of all if none is given."""
+        if not seeds or seeds == self.seeds:
+            return self
+        by_seed = dict(zip(self.seeds, self.evaluations, strict=True))
+        return replace(self, seeds=list(seeds), evaluations=[by_seed[seed] for seed in seeds])
 
     def values(self, metric: str) -> list[float]:
         """Return each seed's value, or nothing unless every seed has one."""
@@ -48,15 +72,16 @@ class Result:
     def minus(self, other: "Result", metric: str | None = None) -> Estimate | None:
         """Estimate the difference, paired over the seeds and the images that both share."""
         metric = metric or self.metric
-        ours, theirs = self.values(metric), other.values(metric)
+        first, second = self._paired(other)
+        ours, theirs = first.values(metric), second.values(metric)
         if not (ours and theirs):
             return None
         # One trained seed says nothing of the next, however many images it was scored on.
-        if all(len(r.seeds) > 1 or r.variant.is_frozen for r in (self, other)):
-            weights = METRICS[metric].weights(self.evaluations[0])
-            if paired := self._over_images(other, self._hits, other._hits, weights):
+        if all(len(r.seeds) > 1 or r.variant.is_frozen for r in (first, second)):
+            weights = METRICS[metric].weights(first.evaluations[0])
+            if paired := first._over_images(second, first.hits, second.hits, weights):
                 return paired
-        return statistics.difference_over_seeds(ours, theirs, self.seeds == other.seeds)
+        return statistics.difference_over_seeds(ours, theirs, first.seeds == second.seeds)
 
     @property
     def scores(self) -> list[float]:
@@ -74,27 +99,32 @@ class Result:
     def flops_saved(self) -> float | None:
         return 100 * (1 - self.macs / self.baseline.macs) if self.baseline else None
 
-    def speedup_over(self, other: "Result | None", machine: str | None) -> float | None:
-        """Return the ratio of their throughputs, if `machine` timed both."""
-        if other is None or machine not in self.speeds or machine not in other.speeds:
+    def speedup_over(self, other: "Result | None", setup: Setup | None) -> float | None:
+        """Return the ratio of their throughputs, if both were timed with this setup."""
+        if other is None or setup not in self.speeds or setup not in other.speeds:
             return None
-        return self.speeds[machine].images_per_s / other.speeds[machine].images_per_s
+        return self.speeds[setup].images_per_s / other.speeds[setup].images_per_s
 
     @cached_property
     def agreement(self) -> Estimate | None:
         """The per cent of images on which a frozen model gives the unmerged model's answer."""
-        marks = self._agreements
+        marks = self.agreements
         return None if marks is None else statistics.share_of_images(marks)
 
     def agreement_of(self, index: int) -> float | None:
         """Return the agreement of the seed with this index."""
-        return None if self._agreements is None else float(self._agreements[index].mean())
+        return None if self.agreements is None else float(self.agreements[index].mean())
 
     def agreement_minus(self, other: "Result") -> Estimate | None:
-        if (ours := self._agreements) is None:
+        first, second = self._paired(other)
+        if (ours := first.agreements) is None:
             return None
         weights = np.full(ours.shape[1], 1 / ours.shape[1])
-        return self._over_images(other, ours, other._agreements, weights)
+        return first._over_images(second, ours, second.agreements, weights)
+
+    def _paired(self, other: "Result") -> tuple["Result", "Result"]:
+        seeds = self.paired_seeds(other)
+        return self.on_seeds(seeds), other.on_seeds(seeds)
 
     def _over_images(
         self, other: "Result", ours: Scores | None, theirs: Scores | None, weights: Scores | None
@@ -107,7 +137,8 @@ class Result:
         return statistics.difference_over_seeds_and_images(ours, theirs, weights, paired)
 
     @cached_property
-    def _hits(self) -> Scores | None:
+    def hits(self) -> Scores | None:
+        """100 for each seed and image that is classified correctly, and 0 for the others."""
         hits = _stack([evaluation.hits() for evaluation in self.evaluations])
         return None if hits is None else 100 * hits
 
@@ -116,7 +147,8 @@ class Result:
         return _stack([evaluation.classes() for evaluation in self.evaluations])
 
     @cached_property
-    def _agreements(self) -> Scores | None:
+    def agreements(self) -> Scores | None:
+        """100 for each seed and image that gets the answer of `original`, and 0 for the others."""
         ours, theirs = self._classes, self.original._classes if self.original else None
         if ours is None or theirs is None or ours.shape[1] != theirs.shape[1]:
             return None

@@ -6,7 +6,7 @@ import json
 import math
 import zlib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ MOST_IMAGES = 50_000_000
 LARGEST_WHOLE_NUMBER = 2**63 - 1
 Measure = Annotated[float, Field(ge=-1e100, le=1e100)]  # so that squares and sums stay finite
 Stages = Annotated[list[PositiveInt], Field(min_length=1)]
+NonNegative = Annotated[float, Field(ge=0, le=1e100)]
 Percent = Annotated[float, Field(ge=0, le=100)]
 
 
@@ -94,6 +95,7 @@ class ReportOptions(Fields):
     labels: dict[str, str] = {}
     include: list[str] = []
     focus: list[str] = []
+    ranking: list[str] = []
     width: Annotated[float, Field(ge=2, le=20)] = 3.4
     notes: bool = False
     figures: bool = True
@@ -149,6 +151,12 @@ class Curves(Fields):
 class Evaluation(Fields):
     size: PositiveInt
     macs: PositiveInt
+    """The mean over the images, if the cost depends on the image."""
+    macs_std: NonNegative | None = None
+    """The standard deviation over the images. Only a cost that depends on the image has one."""
+    padded_macs: NonNegative | None = None
+    """The mean cost with the padding that makes a batch's sequences equally long."""
+    second_pass_share: Annotated[float, Field(ge=0, le=1)] | None = None
     images: Annotated[int, Field(gt=0, le=MOST_IMAGES)]
     top1: Percent
     class_top1: Percent | None = None
@@ -176,6 +184,12 @@ class Evaluation(Fields):
             return None
         raw = _inflate(field, text, 2 * self.images, 4 * self.images)
         return np.frombuffer(raw, f"<u{len(raw) // self.images}")
+
+    @model_validator(mode="after")
+    def _check_spread(self) -> Self:
+        if self.macs_std is None and (self.padded_macs, self.second_pass_share) != (None, None):
+            raise ValueError("a cost that depends on the image needs macs_std")
+        return self
 
     @model_validator(mode="after")
     def _check_arrays(self) -> Self:
@@ -235,6 +249,13 @@ class RunRecord(CostRecord):
         return self
 
 
+class Setup(NamedTuple):
+    """What two timings must share to be compared."""
+
+    machine: str
+    batch_size: int
+
+
 class Throughput(Fields):
     variant_id: str
     data_fingerprint: str | None
@@ -248,10 +269,13 @@ class Throughput(Fields):
 
     @property
     def machine(self) -> str:
-        """What two measurements must share to be shown side by side."""
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
         parts = [self.hardware, threads, self.path.get("precision")]
         return ", ".join(str(part) for part in parts if part)
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.machine, self.batch_size)
 
 
 KINDS: dict[str, type[Fields]] = {

@@ -1,6 +1,7 @@
 """A study's records as labelled results, and as the DataFrames that figures are drawn from."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -19,6 +20,7 @@ from analysis.results import Result
 from analysis.schema import PlanRecord, ReportOptions, RunRecord
 from analysis.statistics import as_columns
 from analysis.variants import (
+    CASCADE,
     DATASET,
     IDENTITY,
     IMAGE_SIZE,
@@ -31,6 +33,8 @@ from analysis.variants import (
 )
 
 TYPICAL_TOKENS = 8
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+_MEAN_COST_FIELDS = ("macs_std", "padded_macs", "second_pass_share")
 _MODEL_COLUMNS = ("patch_size", "width", "depth", "reducer", *PLACEMENT, "softmax_over")
 
 
@@ -57,9 +61,10 @@ class Study:
         self.legend = self.names.legend(self.design.variants) | self.names.legend(included)
 
         self.has_accuracy = any(result.evaluations for result in self.results)
-        counts = Counter(machine for result in self.results for machine in result.speeds)
-        self.machines = sorted(counts, key=lambda machine: (-counts[machine], machine))
-        """The machines on which throughput was measured. The first timed the most variants."""
+        counts = Counter(setup for result in self.results for setup in result.speeds)
+        self.setups = sorted(counts, key=lambda s: (-counts[s], s.machine, -s.batch_size))
+        """How throughput was measured. The first timed the most variants."""
+        self.machines = distinct(setup.machine for setup in self.setups)
         largest = max((result.macs for result in self.results), default=0)
         self.flops_unit, self.flops_scale = ("GFLOPs", 1e9) if largest >= 1e9 else ("MFLOPs", 1e6)
 
@@ -80,9 +85,12 @@ class Study:
                 row |= {"agreement": result.agreement_of(index), **self._cost_columns(result)}
                 row |= {"seconds": run.seconds, "precision": run.precision or None}
                 row |= {"study": run.study, "run_id": run.run_id, **self._other_columns(result)}
-                if run.search:  # Each seed has its own.
-                    row |= {"gmacs": run.macs / 1e9, "params": run.params, "macs": run.macs}
-                    row |= _search_columns([run])
+                if result.has_mean_cost:  # Each seed has its own.
+                    row |= {"gmacs": scored.macs / 1e9, "macs": scored.macs}
+                    row |= {name: getattr(scored, name) for name in _MEAN_COST_FIELDS}
+                elif run.search:
+                    row |= {"gmacs": run.macs / 1e9, "macs": run.macs}
+                row |= {"params": run.params, **_search_columns([run])}
                 rows.append(
                     row | {key: variant.settings.get(key) for key in keys if key not in row}
                 )
@@ -139,6 +147,9 @@ class Study:
             return {variant for word in words for variant in selection.variants(word)}
 
         for word, text in self.options.labels.items():
+            # A study may be run on only some of the backbones that it names.
+            if self.names.rename_backbone(word, text) or _HUB_NAME.fullmatch(word):
+                continue
             variants = chosen("labels", [word])
             self.names.rename(variants, text, whole=selection.is_one_variant(word))
             selection.add_alias(text, variants)
@@ -153,7 +164,7 @@ class Study:
 
     def _measure(self, variant: Variant) -> dict[int, Result]:
         # A search may choose a lower size. Its result still stands beside the study's own size.
-        searches = [run for run in variant.runs if run.search]
+        searches = [run for run in variant.runs if run.search or variant.settings[CASCADE]]
         scored = ((run, evaluation) for run in variant.runs for evaluation in run.evaluations)
         by_size = group_by(scored, lambda pair: variant.image_size if searches else pair[1].size)
         results = {}
@@ -161,10 +172,12 @@ class Study:
             seeds = [run.seed for run, _ in by_size.get(size, [])]
             evaluations = [evaluation for _, evaluation in by_size.get(size, [])]
             macs = variant.cost.macs if size == variant.image_size else evaluations[0].macs
-            if searches:
+            if any(evaluation.macs_std is not None for evaluation in evaluations):
+                macs = round(fmean(evaluation.macs for evaluation in evaluations))
+            elif searches:
                 macs = round(fmean(run.macs for run in searches))
             speeds = {
-                speed.machine: speed
+                speed.setup: speed
                 for speed in self._speeds.get(variant.id, [])
                 if speed.size == size or searches
                 if speed.data_fingerprint == variant.data.fingerprint
@@ -200,19 +213,22 @@ class Study:
             row |= as_columns(name, mean) | {f"{name}_ci95": mean.half_width if mean else None}
             change = result.minus(baseline, name) if baseline else None
             changes |= as_columns(f"{name}_change", change)
-        # One machine for the whole column, so that its numbers can be compared.
-        speed = result.speeds.get(self.machines[0]) if self.machines else None
+        # One setup for the whole column, so that its numbers can be compared.
+        speed = result.speeds.get(self.setups[0]) if self.setups else None
+        paired = result.paired_seeds(baseline) if baseline else []
         return {
             **row,
             **self._cost_columns(result),
             "diverged": len(variant.diverged),
             "reference": baseline.label if baseline else None,
+            "paired_seeds": len(paired) or None,
             "flops_saved": result.flops_saved,
             **changes,
             **as_columns("agreement", result.agreement),
             "images_per_s": speed.images_per_s if speed else None,
             "peak_memory_mib": speed.peak_memory_mib if speed else None,
             "hardware": speed.machine if speed else None,
+            "timed_batch_size": speed.batch_size if speed else None,
             "seconds": fmean(run.seconds for run in variant.runs) if variant.runs else None,
             **self._other_columns(result),
             **_search_columns(variant.runs),
@@ -229,7 +245,11 @@ class Study:
 
     def _cost_columns(self, result: Result) -> dict[str, Value]:
         params = result.variant.cost.params
-        return {"gmacs": result.macs / 1e9, "params": params, "macs": result.macs}
+        columns: dict[str, Value] = {"gmacs": result.macs / 1e9, "params": params}
+        columns |= {"macs": result.macs, "macs_is_mean": result.has_mean_cost}
+        if result.has_mean_cost:
+            columns |= {name: result.recorded(name) for name in _MEAN_COST_FIELDS}
+        return columns
 
     @cached_property
     def _setting_columns(self) -> list[str]:
@@ -270,11 +290,13 @@ def _search_columns(runs: list[RunRecord]) -> dict[str, Value]:
 def _recorded_options(plans: list[PlanRecord]) -> dict[str, Any]:
     """Combine several studies' options. The first decides, but all labels and focuses apply."""
     each = [plan.report for plan in plans] or [ReportOptions()]
+    is_one_study = len(distinct(plan.study for plan in plans)) == 1
     return each[0].model_dump() | {
         "tuned": distinct(key for options in each for key in options.tuned),
         "focus": distinct(word for options in each for word in options.focus),
         "labels": {word: text for options in each[::-1] for word, text in options.labels.items()},
-        "include": each[0].include if len(distinct(plan.study for plan in plans)) == 1 else [],
+        "include": each[0].include if is_one_study else [],
+        "ranking": each[0].ranking if is_one_study else [],
     }
 
 

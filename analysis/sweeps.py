@@ -25,7 +25,12 @@ _TITLES = {
     "width": ("width", "Model width"),
     IMAGE_SIZE: ("image_size", "Image size"),
 }
-_PLAIN_WORDS = {"train.lr": "Learning rate", "train.epochs": "Epochs", "pretrained": "Backbone"}
+_PLAIN_WORDS = {
+    "afterwards": "Added after training",
+    "train.lr": "Learning rate",
+    "train.epochs": "Epochs",
+    "pretrained": "Backbone",
+}
 
 
 @dataclass(frozen=True)

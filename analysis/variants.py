@@ -7,7 +7,7 @@ from typing import Any
 
 from analysis.methods import LOWER_RESOLUTION, SHALLOWER, UNMERGED, Role, role_of
 from analysis.records import Records
-from analysis.schema import CostRecord, Data, RunRecord, Settings
+from analysis.schema import BUDGET_KEYS, CostRecord, Data, RunRecord, Settings
 from storage.defaults import (
     FITTED,
     FITTED_ARGUMENTS,
@@ -19,10 +19,12 @@ from storage.defaults import (
 
 Value = bool | int | float | str | tuple["Value", ...] | None
 
+NO_REDUCER = "none"
 IMAGE_SIZE = "data.image_size"
 PLACEMENT = ("merge_after", "merge_tokens")
 PER_BLOCK = "reducer_args.r"  # the tokens that ToMe and its like remove in each block
 SEARCH_BUDGET = "search_budget"  # its gmacs or flops_share, as text
+CASCADE = "cascade"
 SIZE_KEYS = ("depth", IMAGE_SIZE)
 ALWAYS_NAMED = ("patch_size", "reducer", *PLACEMENT)
 # Two keys that no record holds. They set apart variants whose settings are alike.
@@ -32,7 +34,7 @@ IDENTITY = "id"
 _FIRST = (DATASET, "pretrained", "width", "patch_size", "depth", IMAGE_SIZE, "reducer")
 # These name content that the ids already cover, so a renamed folder or file changes nothing.
 _NAMES = ("data.source", "pretrained")
-_SEARCH = ("search", SEARCH_BUDGET, "search_trials", "search_images", "search_sizes")
+_SEARCH = ("search", "search_trials", "search_images", "search_sizes")
 _REDUCER_KEYS = (
     "reducer",
     *PLACEMENT,
@@ -40,6 +42,8 @@ _REDUCER_KEYS = (
     "keep_class_token",
     "afterwards",
     "hold_budget",
+    CASCADE,
+    SEARCH_BUDGET,
     *_SEARCH,
     IDENTITY,
 )
@@ -48,7 +52,7 @@ _SWITCHES = {
     "search": _SEARCH,
     "train.distill": _DISTILLATION,
     "fit.images": ("fit.steps", "fit.batch_size", "fit.lr"),
-    **dict.fromkeys(("afterwards", "hold_budget", "keep_class_token"), ()),
+    **dict.fromkeys((CASCADE, "afterwards", "hold_budget", "keep_class_token"), ()),
 }
 # The name of the fitted PatchMerger stands for these settings, which the CSV files still show.
 _FITTED_SETTINGS: dict[str, Value] = {
@@ -92,9 +96,9 @@ class Variant:
 
     @property
     def method(self) -> str:
-        """Its reducer, or else what makes an unmerged model cheaper than its baseline."""
+        """Its reducer, or else what makes a model with none cheaper than its baseline."""
         if not self.is_plain:
-            return self.reducer
+            return LOWER_RESOLUTION if self.reducer == NO_REDUCER else self.reducer
         if self.baseline is None:
             return UNMERGED
         return SHALLOWER if self.depth < self.baseline.depth else LOWER_RESOLUTION
@@ -118,7 +122,7 @@ class Variant:
             value = self.settings.get(key)
             is_numeric = isinstance(value, tuple) or as_number(value) is not None
             # Without token counts, the reducer's arguments set the cost, as ToMe's r does.
-            has_counts = self.settings["merge_tokens"] or self.settings["search"]
+            has_counts = self.settings["merge_tokens"] or self.settings[SEARCH_BUDGET]
             by_arguments = not has_counts and key.startswith("reducer_args.")
             return key in (*PLACEMENT, SEARCH_BUDGET) or (by_arguments and is_numeric)
 
@@ -185,7 +189,8 @@ class Variant:
 
     @property
     def is_plain(self) -> bool:
-        return self.reducer == "none"
+        """Whether it is an ordinary ViT, with no reducer and no budget to meet."""
+        return self.reducer == NO_REDUCER and not self.settings[SEARCH_BUDGET]
 
     @property
     def is_frozen(self) -> bool:
@@ -208,8 +213,8 @@ class Variant:
     def _key_word(self, key: str) -> str:
         if (value := self.settings.get(key)) is None:
             return ""
-        if key == "reducer" and self.is_plain:
-            value = UNMERGED
+        if key == "reducer":
+            value = UNMERGED if self.is_plain else self.method
         if key in PLACEMENT and isinstance(value, tuple) and len(value) > _MOST_STAGES:
             value = f"{show(value[0])}..{show(value[-1])}"
         if key in _KEY_PATTERNS:
@@ -266,9 +271,9 @@ def flatten(settings: Settings) -> dict[str, Value]:
     """Key a record's settings as a grid does. Those of a feature that is off have no value."""
     sections = completed(settings.model_dump())
     flat = dict(_leaves(sections.pop("model"))) | dict(_leaves(sections))
-    # Only a search still has its budget. Any other has become a schedule.
-    gmacs, share = as_number(flat.pop("gmacs")), as_number(flat.pop("flops_share"))
-    flat[SEARCH_BUDGET] = f"{show(100.0 * share)}%" if share else f"{show(gmacs)} GMACs"
+    # A budget that only a run can meet is still here. Any other has become a schedule.
+    budget = {key: amount for key in BUDGET_KEYS if (amount := as_number(flat.pop(key)))}
+    flat[SEARCH_BUDGET] = show_budget(budget) or None
     if not flat.get("eval.sizes"):
         flat["hold_budget"] = False  # It acts at other sizes only.
     for switch, keys in _SWITCHES.items():
@@ -302,6 +307,12 @@ def show(value: Value) -> str:
     if isinstance(value, float):
         return f"{value:.6g}"
     return value if isinstance(value, str) else str(value).lower()
+
+
+def show_budget(budget: Mapping[str, float]) -> str:
+    if share := budget.get("flops_share"):
+        return f"{100 * share:.3g}%"
+    return f"{show(budget['gmacs'])} GMACs" if "gmacs" in budget else ""
 
 
 def _leaves(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:

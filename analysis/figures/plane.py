@@ -40,7 +40,7 @@ def plot_plane(data: pd.DataFrame, ax: Axes, y: str = DEFAULT_METRIC) -> None:
             half_width = max(high - cell[y], cell[y] - cell[f"{y}_low"])  # An end may be clipped.
             text += (" " if roomy else "\n") + f"±{half_width:.{digits}f}"
         if pd.notna(saved := cell.get("flops_saved")):
-            text += f"\n{saved:z.0f}%{' saved' * roomy}"
+            text += f"\n{'mean ' * bool(cell.get('macs_is_mean'))}{saved:z.0f}%{' saved' * roomy}"
         return text.replace("-", "−")
 
     plane = cells.assign(note=cells.apply(note, axis=1)).set_index(list(PLACEMENT))

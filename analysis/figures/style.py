@@ -39,6 +39,7 @@ BLACK, GREY = "#000000", "0.45"
 HALO = [patheffects.withStroke(linewidth=2, foreground="white")]  # keeps text clear of lines
 BASELINE: dict[str, Any] = {"color": BLACK, "linestyle": "--", "linewidth": 0.8}
 INTERVAL = "95% interval"
+MEAN_COST = "Hollow: mean cost"
 MOST_WHITE, MOST_BLACK = 0.45, 0.45  # mixed into the lightest and the darkest shade
 FAINT = 0.4  # the opacity of what is out of focus
 _AXIS_LABELS = {
@@ -137,6 +138,15 @@ class Look:
             "zorder": 3 + self.opacity,
         } | changes
 
+    @property
+    def hollow(self) -> dict[str, Any]:
+        """The changes to `line` that mark a cost as a mean."""
+        return {"markerfacecolor": "white", "markeredgecolor": self.colour, "markeredgewidth": 0.8}
+
+    def small(self, **changes: Any) -> dict[str, Any]:
+        """Return the keywords for `Axes.plot` in a small panel."""
+        return self.line(markersize=0.8 * self.line()["markersize"], linewidth=0.8) | changes
+
     def symbol(self, **changes: Any) -> Line2D:
         """Return the series' entry in a legend."""
         return Line2D([], [], **self.line(**changes))
@@ -194,6 +204,26 @@ def new_figure(height: float, grows: bool = True) -> Figure:
     width = matplotlib.rcParams["figure.figsize"][0]
     scale = math.sqrt(width / WIDTH) if grows else 1
     return Figure(figsize=(width, height * scale), layout="constrained")
+
+
+def new_panels(
+    count: int, columns: int, height: float, labels: tuple[str, str], title: str = "", **share: bool
+) -> tuple[Figure, list[Axes]]:
+    """Make a figure of panels that are about `height` inches high, with one x and one y label."""
+    rows = math.ceil(count / columns)
+    figure = new_figure(0.4 + height * rows + LINE_HEIGHT * bool(title))
+    # A figure's own x label would lie where the legend does.
+    inner = figure.add_subfigure(figure.add_gridspec()[0])
+    inner.supxlabel(labels[0])
+    inner.supylabel(labels[1])
+    if title:
+        inner.suptitle(drawable(title, 54), fontsize=8)
+    axes = list(inner.subplots(rows, columns, squeeze=False, **share).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    for ax in axes[:count][-columns:]:
+        ax.tick_params(labelbottom=True)
+    return figure, axes[:count]
 
 
 def drawable(label: str, width: int) -> str:

@@ -1,6 +1,6 @@
 """Figures along one axis: a swept setting, the evaluation size, or the course of training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from analysis.captions import seed_note
 from analysis.figures.lines import Layout, Line, panel_charts
@@ -62,9 +62,7 @@ def sweep_charts(study: Study, sweep: Sweep) -> Iterator[Chart]:
         x_label=_AXIS_LABELS.get(sweep.key, sweep.title),
         y_label=METRICS[study.metric].label if study.has_accuracy else "FLOPs saved (%)",
         note=seed_note(results),
-        ticks={
-            x: "unset" if setting is None else show(setting) for setting, x in positions.items()
-        },
+        ticks={x: _tick(setting, positions) for setting, x in positions.items()},
         log_x=log_x,
         joined=all(as_number(setting) is not None for setting in positions),
         levels=levels if study.design.is_reducer_key(sweep.key) else {},
@@ -140,6 +138,13 @@ def _mean_curve(result: Result, field: str) -> list[tuple[float, Estimate]]:
         if len(values) == len(curves):
             points.append((epoch, mean_over_seeds(values)))
     return points
+
+
+def _tick(value: Value, values: Iterable[Value]) -> str:
+    """A switch that is off has no value, and shows as false beside one that is on."""
+    if value is None:
+        return show(False) if any(other is True for other in values) else "unset"
+    return show(value)
 
 
 def _positions(values: set[Value], key: str) -> tuple[dict[Value, float], bool]:

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from analysis.captions import seed_note, sentences
 from analysis.figures import style
+from analysis.figures.lines import MOST_FIGURES
 from analysis.figures.style import Chart, Look, axis_label, looks_in
 from analysis.grouping import group_by
 from analysis.methods import UNMERGED
@@ -25,6 +26,8 @@ from analysis.variants import DATASET
 
 DETAIL_POINTS = 15  # how far below the best score a close-up reaches
 MOST_NAMED_MODELS = 6
+MOST_POINTS = 10  # that one panel against throughput can tell apart
+_BACKGROUND = "0.72"
 # A letter's size and the room that a marker needs, as shares of the axes' width and height.
 LETTER, CLEARANCE = np.array([0.02, 0.05]), np.array([0.018, 0.026])
 _GREY = Look(style.GREY, "o", dashes="")
@@ -65,14 +68,16 @@ def plot_tradeoff(
 
             curve = curve[curve[y] >= at_least]
             is_marked = curve.index.isin(best.index) | is_unmerged | curve.get("focus", False)
+            is_marked |= _is_mean(curve, x)
             marked = curve[is_marked]
-            ax.plot(marked[x], marked[y], **look.line(**stroke | {"linestyle": ""}))
+            marks |= _add_markers(ax, marked, x, y, look, zorder=stroke.get("zorder"))
             marks |= _add_dots(ax, curve[~is_marked], x, y, look)
             marks |= style.add_intervals(ax, marked, x, y, look.colour)
             if "focus" in curve and 0 < len(in_focus := curve[curve["focus"]]) < len(members):
                 marks |= _add_rings(ax, in_focus, x, y, look)
         if (members[y] >= at_least).any():
-            legend[str(name)] = look.symbol(**stroke)
+            is_hollow = _is_mean(members, x).all()
+            legend[str(name)] = look.symbol(**stroke, **look.hollow if is_hollow else {})
 
     if shown[x].max() > 6 * shown[x].min():
         ax.set_xscale("log")
@@ -100,15 +105,29 @@ def flops_charts(study: Study) -> Iterator[Chart]:
 
 
 def throughput_charts(study: Study) -> Iterator[Chart]:
-    for machine, (notes, results) in product(study.machines, _by_dataset(study)):
-        if timed := [result for result in results if machine in result.speeds]:
-            speeds = [result.speeds[machine] for result in timed]
-            data = tradeoff_rows(study, timed).assign(images_per_s=[s.images_per_s for s in speeds])
-            batches = " or ".join(map(str, sorted({speed.batch_size for speed in speeds})))
-            timing = f"Inference was timed at batch size {batches} on {machine}"
-            names = "accuracy_vs_throughput", "Throughput"
-            notes = [seed_note(timed), timing, *notes]
-            yield from _charts(*names, data, "images_per_s", study.metric, notes)
+    """Speeds bunch up, so many variants get a chart for each model and a panel for each method."""
+    names = "accuracy_vs_throughput", "Throughput"
+    for setup, (of_data, results) in product(study.setups, _by_dataset(study)):
+        timed = [result for result in results if setup in result.speeds]
+        speeds = [result.speeds[setup].images_per_s for result in timed]
+        data = tradeoff_rows(study, timed).assign(images_per_s=speeds)
+        timing = f"Inference was timed at batch size {setup.batch_size} on {setup.machine}"
+        notes = [seed_note(timed), timing, *of_data]
+        if len(timed) <= MOST_POINTS:
+            yield from _charts(*names, data, "images_per_s", study.metric, notes) if timed else ()
+            continue
+        models = [rows for _, rows in data.groupby("model", sort=False)]
+        for rank, rows in enumerate(sorted(models, key=len, reverse=True)[:MOST_FIGURES]):
+            near = rows[rows[study.metric] >= _detail_limit(rows, study.metric)]
+            caption = sentences(
+                "Each panel shows one method, and a line joins its best variants",
+                f"Variants over {DETAIL_POINTS} points below the best are only in the table"
+                * (len(near) < len(rows)),
+                *notes,
+            )
+            # A few points of a larger study read better in the table.
+            if (near["method"] != UNMERGED).sum() > 2 * (rank > 0):
+                yield Chart(*names, caption, partial(_draw_by_method, near, study.metric))
 
 
 def tradeoff_rows(study: Study, results: list[Result]) -> pd.DataFrame:
@@ -132,11 +151,50 @@ def _charts(
     )
     draw = partial(draw_tradeoff, data, x, y)
     yield Chart(name, title, caption, draw)
-    at_least = data[y].max() - DETAIL_POINTS
-    is_squeezed = data[y].min() < at_least - DETAIL_POINTS / 2 and (data[y] >= at_least).sum() > 3
-    if is_squeezed and not lower_is_better(y):
+    if math.isfinite(at_least := _detail_limit(data, y)):
         caption = f"This shows the variants within {DETAIL_POINTS} points of the best. {caption}"
         yield Chart(f"{name}_detail", f"{title}, in detail", caption, partial(draw, at_least))
+
+
+def _detail_limit(data: pd.DataFrame, y: str) -> float:
+    """Return the lowest score that a close-up shows, or minus infinity if none is needed."""
+    at_least = float(data[y].max()) - DETAIL_POINTS
+    is_squeezed = data[y].min() < at_least - DETAIL_POINTS / 2 and (data[y] >= at_least).sum() > 3
+    return at_least if is_squeezed and not lower_is_better(y) else -math.inf
+
+
+def _draw_by_method(data: pd.DataFrame, y: str) -> Figure:
+    """Draw one model's scores against throughput, with each method in front of all the others."""
+    x = "images_per_s"
+    unmerged = data[data["method"] == UNMERGED]
+    methods = list(data.drop(unmerged.index).groupby("legend", sort=False))
+    columns = min(len(methods), 2 if len(methods) <= 4 else 3)
+    height = 1.0 if len(methods) > columns else 1.6
+    labels, model = (axis_label(x), axis_label(y)), data["model"].iloc[0]
+    figure, axes = style.new_panels(
+        len(methods), columns, height, labels, model, sharex=True, sharey=True
+    )
+    plain = Look(style.BLACK, "o", dashes="")
+    legend: dict[str, Artist] = {name: plain.symbol() for name in unmerged["legend"]}
+    for ax, (name, rows) in zip(axes, methods, strict=True):
+        others = data.drop([*rows.index, *unmerged.index])
+        ax.scatter(others[x], others[y], 4, _BACKGROUND, linewidths=0, zorder=1.5)
+        if len(others):
+            legend["Other methods"] = _GREY.symbol(color=_BACKGROUND, markersize=3)
+        look, best = looks_in(rows, "legend")[name], pareto_front(rows, x, y)
+        ax.plot(unmerged[x], unmerged[y], **plain.small(zorder=5))
+        ax.plot(best[x], best[y], **look.line(linewidth=0.9))
+        beaten = rows.drop(best.index)
+        ax.plot(beaten[x], beaten[y], **look.small(linestyle="", alpha=style.FAINT, zorder=2))
+        if len(beaten):
+            legend["Faint: not its best"] = _GREY.symbol(marker="s", alpha=style.FAINT)
+        legend |= style.add_intervals(ax, best, x, y, look.colour)
+        ax.set_title(style.drawable(str(name), 56 // columns), loc="left", pad=3, fontsize=7)
+        ax.margins(0.1)
+        ax.locator_params(nbins=4)
+    if legend:
+        style.add_legend(figure, legend)
+    return figure
 
 
 def draw_tradeoff(
@@ -145,6 +203,24 @@ def draw_tradeoff(
     figure = style.new_figure(height)
     style.add_legend(figure, plot_tradeoff(data, figure.subplots(), x, y, at_least=at_least))
     return figure
+
+
+def _is_mean(rows: pd.DataFrame, x: str) -> "pd.Series[bool]":
+    is_known = "macs_is_mean" in rows and x != "images_per_s"
+    return rows["macs_is_mean"].astype(bool) if is_known else pd.Series(False, rows.index)
+
+
+def _add_markers(
+    ax: Axes, rows: pd.DataFrame, x: str, y: str, look: Look, zorder: object = None
+) -> dict[str, Artist]:
+    """Draw a marker for each row, which is hollow if its cost is a mean."""
+    options = look.line(linestyle="") | ({"zorder": zorder} if zorder else {})
+    is_mean = _is_mean(rows, x)
+    ax.plot(rows[x][~is_mean], rows[y][~is_mean], **options)
+    if not is_mean.any():
+        return {}
+    ax.plot(rows[x][is_mean], rows[y][is_mean], **options | look.hollow)
+    return {style.MEAN_COST: _GREY.symbol(**_GREY.hollow)}
 
 
 def _add_dots(ax: Axes, rows: pd.DataFrame, x: str, y: str, look: Look) -> dict[str, Artist]:

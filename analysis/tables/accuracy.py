@@ -2,7 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from analysis.captions import difference_note, seed_note, sentences, unbalanced_data
+from analysis.captions import (
+    difference_note,
+    mean_cost_note,
+    seed_note,
+    sentences,
+    unbalanced_data,
+)
 from analysis.comparisons import FLOPS_MARGIN, Comparison, Matchup, find_matchups, verdict
 from analysis.grouping import distinct, group_by
 from analysis.methods import Role
@@ -54,22 +60,32 @@ def matchups_table(study: Study) -> Table:
         same_model = pair.ours.baseline is pair.theirs.baseline is not None
         return cells.name(pair.theirs, study.names.line([pair.theirs.variant]) * same_model)
 
+    def flops_ratio(pair: Matchup) -> str | None:
+        return cells.relative_cost(cells.ratio(pair.ours.macs / pair.theirs.macs), *pair)
+
+    def seeds(pair: Matchup) -> str:
+        paired = pair.ours.paired_seeds(pair.theirs)
+        return str(len(paired) or " and ".join(distinct(str(len(r.seeds)) for r in pair)))
+
+    members = [result for pair in pairs for result in pair]
+    has_same_seeds = len({tuple(result.seeds) for result in members}) == 1
     metric = METRICS[study.metric].title
     columns: list[Column[Matchup]] = [
         Column("Variant", lambda p: cells.name(p.ours), is_text=True),
         Column("Rival", rival, is_text=True),
-        Column("FLOPs ratio", lambda p: cells.ratio(p.ours.macs / p.theirs.macs)),
+        Column("FLOPs ratio", flops_ratio),
         Column(f"{metric} difference", lambda p: cells.difference(p.ours.minus(p.theirs))),
         Column(
             "Agreement difference", lambda p: cells.difference(p.ours.agreement_minus(p.theirs))
         ),
+        Column("Seeds", lambda p: None if has_same_seeds else seeds(p)),
     ]
-    members = [result for pair in pairs for result in pair]
     caption = sentences(
         "Each rival meets the variant that merges at the same place, or else the one that is "
         f"nearest in FLOPs, within {FLOPS_MARGIN:.0%}",
         f"A difference{_in_points(study)} is the variant's score minus the rival's",
-        seed_note(members),
+        mean_cost_note(members),
+        seed_note(members) if has_same_seeds else "",
         difference_note(members),
     )
     groups = group_by(pairs, lambda pair: pair.ours.variant.family).values()
@@ -84,7 +100,13 @@ def comparison_table(study: Study, comparison: Comparison) -> Table:
         for baseline, contenders in comparison.contenders.items()
     ]
     differences = {row: row.ours.minus(row.theirs) for group in groups for row in group[1:]}
-    score, seeds = _score_column(study), _seeds_column(list(names))
+    score = _score_column(study)
+
+    def flops_share(row: Matchup) -> str | None:
+        return cells.relative_cost(cells.percent(100 * row.ours.macs / row.theirs.macs), *row)
+
+    def mflops(row: Matchup) -> str:
+        return cells.MEAN * row.ours.has_mean_cost + cells.magnitude(row.ours.macs / 1e6)
 
     def baseline_name(row: Matchup) -> str | None:
         return names[row.theirs] if has_several and row in differences else None
@@ -92,16 +114,17 @@ def comparison_table(study: Study, comparison: Comparison) -> Table:
     columns: list[Column[Matchup]] = [
         Column("Variant", lambda row: cells.name(row.ours, names[row.ours]), is_text=True),
         Column("Baseline", baseline_name, is_text=True),
-        Column("MFLOPs", lambda row: cells.magnitude(row.ours.macs / 1e6)),
-        Column("FLOPs (%)", lambda row: cells.percent(100 * row.ours.macs / row.theirs.macs)),
+        Column("MFLOPs", mflops),
+        Column("FLOPs (%)", flops_share),
         Column(score.heading, lambda row: score.cell(row.ours)),
         Column("Difference", lambda row: cells.difference(differences.get(row))),
         Column("Verdict", lambda row: verdict(study, differences.get(row)), is_text=True),
-        Column(seeds.heading, lambda row: seeds.cell(row.ours)),
+        Column("Seeds", lambda row: _seeds(row.ours, row.theirs, names)),
     ]
     margin = study.options.margin
     caption = sentences(
         f"Differences and FLOPs are relative to {comparison.baseline_phrase}",
+        mean_cost_note(names),
         seed_note(names),
         difference_note(names),
         f"The verdict is “no loss” if the interval rules out a loss of {margin:g}"
@@ -126,10 +149,10 @@ def _in_points(study: Study) -> str:
     return " (in points)" if METRICS[study.metric].unit == "%" else ""
 
 
-def _seeds_column(results: list[Result]) -> Column[Result]:
-    """The column is empty if every result has the same seeds, since the caption gives them."""
-    differ = len({cells.seeds(result) for result in results if result.evaluations}) > 1
-    return Column("Seeds", lambda r: cells.seeds(r) if differ or r.variant.diverged else None)
+def _seeds(result: Result, reference: Result | None, table: Iterable[Result]) -> str | None:
+    """The cell is empty if the whole table has the same seeds, since the caption gives them."""
+    differ = len({(*r.seeds, bool(r.variant.diverged)) for r in table if r.evaluations}) > 1
+    return cells.seeds(result, reference) if differ or result.variant.diverged else None
 
 
 def _by_model(study: Study, results: Iterable[Result]) -> list[list[Result]]:
@@ -159,20 +182,21 @@ def _table(
     columns: list[Column[Result]] = [
         Column("Variant", cells.name, is_text=True),
         *extra,
-        Column(study.flops_unit, lambda r: cells.flops(r.macs, study.flops_scale)),
-        Column("Saved (%)", lambda r: cells.percent(r.flops_saved)),
+        Column(study.flops_unit, lambda r: cells.cost(r, study.flops_scale)),
+        Column("Saved (%)", cells.saved),
         _score_column(study),
         *([class_top1] if unbalanced_data(study) else []),
         Column("Change", lambda r: cells.difference(r.change)),
         Column("Agreement (%)", agreement),
-        _seeds_column(results),
+        Column("Seeds", lambda r: _seeds(r, r.baseline, results)),
     ]
     changed = [result for result in results if result.change]
     relative = f"Savings and changes{_in_points(study)} are" if changed else "Savings are"
     caption = sentences(
         "FLOPs are multiply-adds for one image",
         f"{relative} relative to the unmerged model" if any(r.baseline for r in results) else "",
+        mean_cost_note(results),
         seed_note(results),
-        difference_note(changed),
+        difference_note([*changed, *(r.baseline for r in changed if r.baseline)]),
     )
     return Table.build(name, title, caption, columns, groups)

@@ -4,6 +4,8 @@ from analysis.results import Result
 from analysis.statistics import Estimate
 from analysis.tables.table import Bold
 
+MEAN = "mean "  # before a cost that depends on the image
+
 
 def name(result: Result, text: str = "") -> str:
     """Return the result's name, unless the table has another `text` for it."""
@@ -19,9 +21,22 @@ def magnitude(value: float) -> str:
     return f"{value:.3g}" if value < 0.1 else f"{value:,.{(value < 100) + (value < 10)}f}"
 
 
-def flops(macs: int, scale: float) -> str:
+def flops(macs: float, scale: float) -> str:
     value = macs / scale
     return f"{value:,.2f}" if value >= 0.1 else magnitude(value)
+
+
+def cost(result: Result, scale: float, mark: str = MEAN) -> str:
+    return mark * result.has_mean_cost + flops(result.macs, scale)
+
+
+def relative_cost(text: str | None, *results: Result, mark: str = MEAN) -> str | None:
+    """Mark a share or a ratio of these results' costs, if any of them is a mean."""
+    return text and mark * any(result.has_mean_cost for result in results) + text
+
+
+def saved(result: Result, mark: str = MEAN) -> str | None:
+    return relative_cost(percent(result.flops_saved), result, mark=mark)
 
 
 def millions(number: int) -> str:
@@ -60,6 +75,10 @@ def difference(estimate: Estimate | None) -> str | None:
     return f"{mark}{signed(estimate.value)} [{signed(low)}, {signed(high)}]"
 
 
-def seeds(result: Result) -> str:
+def seeds(result: Result, reference: Result | None = None) -> str:
+    """Count the seeds of a score, and those of its difference from `reference` if fewer."""
     diverged = len(result.variant.diverged)
-    return f"{len(result.evaluations)}" + (f" ({diverged} diverged)" if diverged else "")
+    paired = len(result.paired_seeds(reference)) if reference else 0
+    notes = [f"{diverged} diverged"] * (diverged > 0)
+    notes += [f"{paired} paired"] * (0 < paired < len(result.seeds))
+    return f"{len(result.seeds)}" + (f" ({', '.join(notes)})" if notes else "")

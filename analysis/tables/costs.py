@@ -1,7 +1,9 @@
 """Tables that need no accuracy: patch grids, FLOPs and parameters, and throughput."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+from analysis.captions import mean_cost_note, sentences
 from analysis.grouping import group_by
 from analysis.results import Result
 from analysis.schema import Throughput
@@ -48,7 +50,7 @@ def searches_table(study: Study) -> Table:
             str(search.found.image_size),
             ", ".join(map(str, search.found.merge_after)) or BLANK,
             ", ".join(map(str, search.found.merge_tokens)) or BLANK,
-            cells.flops(run.macs, study.flops_scale),
+            cells.MEAN * result.has_mean_cost + cells.flops(run.macs, study.flops_scale),
             str(search.trials),
         ]
         for result in study.results
@@ -74,16 +76,36 @@ def searches_table(study: Study) -> Table:
     )
 
 
-def costs_table(study: Study) -> Table:
+def costs_table(study: Study, results: list[Result] | None = None) -> Table:
+    results = study.results if results is None else results
+
+    def flops(name: str) -> Callable[[Result], str | None]:
+        return lambda r: (
+            None if (macs := r.recorded(name)) is None else cells.flops(macs, study.flops_scale)
+        )
+
+    def second_pass(result: Result) -> str | None:
+        share = result.recorded("second_pass_share")
+        return None if share is None else cells.percent(100 * share)
+
     columns: list[Column[Result]] = [
         Column("Variant", cells.name, is_text=True),
         Column("N", lambda r: f"{r.variant.cost.tokens:,}"),
-        Column(study.flops_unit, lambda r: cells.flops(r.macs, study.flops_scale)),
-        Column("Saved (%)", lambda r: cells.percent(r.flops_saved)),
+        Column(study.flops_unit, lambda r: cells.cost(r, study.flops_scale)),
+        Column("SD", flops("macs_std")),
+        Column("Padded", flops("padded_macs")),
+        Column("Second pass (%)", second_pass),
+        Column("Saved (%)", cells.saved),
         Column("Parameters (M)", lambda r: cells.millions(r.variant.cost.params)),
     ]
-    caption = "FLOPs are multiply-adds for one image. Savings are relative to the unmerged model."
-    groups = group_by(study.results, lambda result: result.variant.anchor).values()
+    means = mean_cost_note(results)
+    caption = sentences(
+        "FLOPs are multiply-adds for one image. Savings are relative to the unmerged model",
+        means
+        and f"{means}. SD is its standard deviation over the images, and “Padded” is the mean "
+        "with the padding that makes a batch's sequences equally long",
+    )
+    groups = group_by(results, lambda result: result.variant.anchor).values()
     return Table.build("costs", "FLOPs and parameters", caption, columns, groups)
 
 
@@ -93,14 +115,15 @@ class _Timing(NamedTuple):
 
 
 def throughput_table(study: Study) -> Table:
-    """List each result's speed on each machine. Speeds are compared only within a machine."""
+    """List each result's speed on each machine. Speeds are compared only within a setup."""
 
     def speed_up(row: _Timing) -> str | None:
-        return cells.ratio(row.result.speedup_over(row.result.baseline, row.speed.machine))
+        return cells.ratio(row.result.speedup_over(row.result.baseline, row.speed.setup))
 
     def flops_ratio(row: _Timing) -> str | None:
         baseline = row.result.baseline
-        return cells.ratio(baseline.macs / row.result.macs) if baseline else None
+        ratio = cells.ratio(baseline.macs / row.result.macs) if baseline else None
+        return cells.relative_cost(ratio, row.result)
 
     def memory(row: _Timing) -> str | None:
         return None if (peak := row.speed.peak_memory_mib) is None else f"{peak:,.0f}"
@@ -121,6 +144,6 @@ def throughput_table(study: Study) -> Table:
         f"Inference was timed on {' and '.join(where)}. The speed-up is relative to the unmerged "
         "model, and “By FLOPs” is the speed-up that the ratio of their FLOPs predicts."
     )
-    rows = (_Timing(r, r.speeds[m]) for m in numbers for r in study.results if m in r.speeds)
-    groups = group_by(rows, lambda row: (row.speed.machine, row.result.variant.anchor)).values()
+    rows = (_Timing(r, r.speeds[s]) for s in study.setups for r in study.results if s in r.speeds)
+    groups = group_by(rows, lambda row: (row.speed.setup, row.result.variant.anchor)).values()
     return Table.build("throughput", "Throughput", caption, columns, groups)

@@ -12,6 +12,7 @@ from analysis.tables import cells
 from analysis.text import latex
 
 _DIGITS = ("Zero", "One", "Two", "Three", "Four", "Five", "Six", "Seven", "Eight", "Nine")
+_MEAN = "a mean of "
 _LOOKUP = r"""\newcommand{\PREFIXResult}[2]{%
   \ifcsname PREFIX:#1:#2\endcsname\csname PREFIX:#1:#2\endcsname
   \else\errmessage{PREFIXResult has no field #2 for #1}\fi}"""
@@ -85,22 +86,26 @@ def _numbers_of(study: Study, result: Result) -> dict[str, str | None]:
     """Return a result's fields. One that the records do not hold is None, and gets no macro."""
     numbers = {
         "Name": result.name,
-        "Flops": cells.flops(result.macs, study.flops_scale),
-        "Saved": cells.percent(result.flops_saved),
+        "Flops": cells.cost(result, study.flops_scale, _MEAN),
+        "Saved": cells.saved(result, _MEAN),
         "Params": cells.millions(result.variant.cost.params),
     }
     if score := result.score:
         numbers |= {"Seeds": str(len(result.evaluations)), "Top": f"{score.value:.2f}"}
         numbers["TopCI"] = None if score.half_width is None else f"{score.half_width:.2f}"
     numbers |= _difference("Change", result.change)
+    if result.baseline and (paired := result.paired_seeds(result.baseline)):
+        numbers["ChangeSeeds"] = str(len(paired))
     if result.agreement:
         numbers["Agreement"] = cells.percent(result.agreement.value)
     return numbers | {"Speedup": _speedup(study, result, result.baseline)}
 
 
 def _numbers_between(study: Study, ours: Result, theirs: Result) -> dict[str, str | None]:
+    share, paired = cells.percent(100 * ours.macs / theirs.macs), ours.paired_seeds(theirs)
     return {
-        "FlopsShare": cells.percent(100 * ours.macs / theirs.macs),
+        "FlopsShare": cells.relative_cost(share, ours, theirs, mark=_MEAN),
+        "LeadSeeds": str(len(paired)) if paired else None,
         "Speedup": _speedup(study, ours, theirs),
         **_difference("Lead", ours.minus(theirs)),
         **_difference("AgreementLead", ours.agreement_minus(theirs)),
@@ -119,5 +124,5 @@ def _difference(name: str, estimate: Estimate | None) -> dict[str, str]:
 
 
 def _speedup(study: Study, ours: Result, theirs: Result | None) -> str | None:
-    """Compare speeds on the machine that timed the most variants, as summary.csv does."""
-    return cells.ratio(ours.speedup_over(theirs, next(iter(study.machines), None)))
+    """Compare speeds with the setup that timed the most variants, as summary.csv does."""
+    return cells.ratio(ours.speedup_over(theirs, next(iter(study.setups), None)))
