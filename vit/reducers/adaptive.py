@@ -15,8 +15,8 @@ docs/adaptive.md gives the equations, and credits the methods that this one buil
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, reduce
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from vit.limits import MOST_PATCHES
 from vit.reducers.base import (
@@ -28,7 +28,7 @@ from vit.reducers.base import (
     check_range,
     is_captured,
 )
-from vit.reducers.groups import rows
+from vit.reducers.groups import image_indices, places_of
 from vit.validation import check_choice
 
 FAR = 4.0  # beyond any cosine distance
@@ -94,83 +94,99 @@ class AdaptiveMerger(Reducer):
     def reduce(self, tokens: Tensor, context: Context) -> Reduction:
         dtype, values = tokens.dtype, tokens.to(context.product_dtype or tokens.dtype)
         tokens, mass = at_least_fp32(tokens), at_least_fp32(context.mass_or_ones(tokens))
-        salience = _salience(self._importance(tokens, mass, context), mass)
+        salience = self._salience(tokens, mass, context.importance).detach()
+        claims, images = mass * salience**self.query_power, image_indices(tokens)
 
-        directions = F.layer_norm(values, [self.dim])
-        products = directions @ rearrange(directions, "b n d -> b d n")
-        distance = 1 - products.to(tokens.dtype) / self.dim
-        queries = self._choose_queries(distance, mass * salience**self.query_power)
-
-        shares = self._logits(rows(distance, queries)).softmax(dim=1) * mass[:, None]
+        closeness = self._closeness(values)
+        queries = self._choose_queries(closeness, claims, images)
+        shares = _shared_out(mass[:, None], closeness[images, queries])
         received = shares.sum(dim=2)
         if context.place <= self.prune_until:
-            places = torch.arange(int(tokens.shape[1]), device=tokens.device)
-            chosen = (queries[..., None] == places).to(mass) if context.wants_assignment else None
+            chosen = None
+            if context.wants_assignment:
+                chosen = (queries[..., None] == places_of(tokens)[:, None]).to(mass)
             power = min(self.mass_power, _PRUNED_MASS_POWER)
-            return Reduction(rows(tokens, queries).to(dtype), received**power, chosen)
+            return Reduction(tokens[images, queries].to(dtype), received**power, chosen)
 
         weights = shares * salience[:, None] ** self.value_power
         weights = weights / weights.sum(dim=2, keepdim=True)
-        merged = (weights.to(values.dtype) @ values).to(tokens.dtype)
+        merged = torch.bmm(weights.to(values.dtype), values).to(tokens.dtype)
         if self.keep_norm:
-            length = reduce(weights * tokens.norm(dim=2)[:, None], "b m n -> b m 1", "sum")
-            merged = merged * (length / merged.norm(dim=2, keepdim=True).clamp_min(1e-6))
+            length = (weights * vector_norm(tokens, dim=2)[:, None]).sum(dim=2, keepdim=True)
+            merged = merged * (length / vector_norm(merged, dim=2, keepdim=True).clamp_min(1e-6))
         return Reduction(merged.to(dtype), received**self.mass_power, weights)
 
-    def _importance(self, tokens: Tensor, mass: Tensor, context: Context) -> Tensor | None:
-        if not self.contrast_power:
-            return context.importance
-        tokens = tokens.detach()
-        contrast: Tensor = (tokens - tokens.mean(dim=1, keepdim=True)).norm(dim=2)
-        attention = mass if context.importance is None else context.importance
-        return attention * contrast**self.contrast_power
+    @torch.no_grad()
+    def _salience(self, tokens: Tensor, mass: Tensor, importance: Tensor | None) -> Tensor:
+        """(B, N): the attention to each of a token's patches times its contrast, over the mean."""
+        each = torch.ones_like(mass) if importance is None else importance / mass
+        if self.contrast_power:
+            contrast = vector_norm(tokens - tokens.mean(dim=1, keepdim=True), dim=2)
+            each = each * (contrast if self.contrast_power == 1 else contrast**self.contrast_power)
+        return each / each.mean(dim=1, keepdim=True).clamp_min(1e-20) + 1e-6
 
-    def _logits(self, distance: Tensor) -> Tensor:
-        """(B, M, N): their softmax over the M queries is how each token shares itself out."""
-        closeness = distance.amin(dim=1, keepdim=True) - distance
-        return closeness.mul_(self.sharpness).clamp_min_(LEAST_LOGIT)
+    @property
+    def _farthest(self) -> float:
+        """`FAR` in the units of `_closeness`. At sharpness 0, nothing could be chosen."""
+        return FAR * max(self.sharpness, 1e-20)
+
+    def _closeness(self, tokens: Tensor) -> Tensor:
+        """(B, N, N): sharpness · (FAR - cosine distance). It is positive, and serves as logits."""
+        directions, unit = F.layer_norm(tokens, [self.dim]), self._farthest / FAR
+        products = at_least_fp32(torch.bmm(directions, directions.transpose(1, 2)))
+        return torch.rsub(products, unit * (FAR - 1), alpha=-unit / self.dim)
 
     @torch.no_grad()
-    def _choose_queries(self, distance: Tensor, claims: Tensor) -> Tensor:
+    def _choose_queries(self, closeness: Tensor, claims: Tensor, images: Tensor) -> Tensor:
         """(B, M): indices of tokens.
 
         A candidate is worth its claim times its distance to the nearest one with a stronger claim.
         Each round drops the least worthy, whose claims pass to the survivors near them. A few such
         rounds stand in for the M sequential steps of farthest-point sampling.
         """
-        count = int(claims.shape[1])
+        count, farthest = int(claims.shape[1]), self._farthest
         surplus = max(0, count - self.num_tokens)
-        kept = torch.arange(count, device=claims.device).expand_as(claims)
-        pooled, from_kept = claims, distance
-        for done in range(1, self.rounds + 1):
-            # Ranks, because identical patches have equal claims and one of them must prevail.
-            rank = _ranks(pooled).to(claims.dtype)
-            own_rank = torch.zeros_like(claims).scatter(1, kept, rank + 0.5)
-            # At least FAR, unless a claim is stronger. On a CPU this is faster than a mask.
-            floor = 2 * FAR * own_rank[:, None, :] - 2 * FAR * rank[:, :, None]
-            nearest = floor.clamp_min_(from_kept).amin(dim=1).gather(1, kept)
-            left = count - surplus * done // self.rounds
-            kept = kept.gather(1, (pooled * nearest).topk(left, dim=1).indices)
-            if done < self.rounds:
-                from_kept = rows(distance, kept)
-                odds = self._logits(from_kept).exp_()  # The shares, in fewer passes than a softmax.
-                pooled = odds.mul_(claims[:, None] / odds.sum(dim=1, keepdim=True)).sum(dim=2)
+        # Ranks, because identical patches have equal claims and one of them must prevail. They
+        # lie further apart than any closeness.
+        top = 2 * farthest * count
+        ladder = torch.linspace(0, top, count, dtype=claims.dtype, device=claims.device)
+        ladder = ladder.expand_as(claims)
+
+        def worthiest(pooled: Tensor, nearest: Tensor, done: int) -> Tensor:
+            worth = torch.addcmul(pooled, pooled, nearest, value=-1 / farthest)
+            return worth.topk(count - surplus * done // self.rounds, dim=1).indices
+
+        ranks = _ranks(claims, ladder)
+        kept = worthiest(claims, _closest_stronger(closeness, ranks, ranks), 1)
+        amounts = claims[:, None]
+        for done in range(2, self.rounds + 1):
+            from_kept = closeness[images, kept]
+            pooled = _shared_out(amounts, from_kept).sum(dim=2)
+            ranks = _ranks(pooled, ladder[:, : kept.shape[1]])
+            nearest = _closest_stronger(from_kept, ranks, claims.scatter(1, kept, ranks))
+            kept = kept.gather(1, worthiest(pooled, nearest.gather(1, kept), done))
         return kept
 
 
-def _salience(importance: Tensor | None, mass: Tensor) -> Tensor:
-    """(B, N): the attention that each of a token's patches gets, over its mean."""
-    if importance is None:
-        return torch.ones_like(mass)
-    each = importance.detach() / mass.detach()
-    return each / each.mean(dim=1, keepdim=True).clamp_min(1e-20) + 1e-6
+def _shared_out(amounts: Tensor, logits: Tensor) -> Tensor:
+    """(B, M, N): each token's amount (B, 1, N), divided by a softmax over the M queries."""
+    floor = logits.amax(dim=1, keepdim=True) + LEAST_LOGIT
+    return logits.maximum(floor).softmax(dim=1) * amounts
 
 
-def _ranks(claims: Tensor) -> Tensor:
-    """(B, N): 0 for the weakest. Of equal claims, the later one ranks higher."""
+def _closest_stronger(closeness: Tensor, row_ranks: Tensor, column_ranks: Tensor) -> Tensor:
+    """(B, N): each column's greatest closeness to a row of higher rank, or else 0."""
+    # On a CPU this is faster than a mask.
+    ceiling = row_ranks[:, :, None] - column_ranks[:, None]
+    return ceiling.clamp_max_(closeness).amax(dim=1)
+
+
+def _ranks(claims: Tensor, ladder: Tensor) -> Tensor:
+    """(B, N): `ladder`'s first step for the weakest. Of equal claims, the later ranks higher."""
     if not is_captured():
-        return claims.argsort(dim=1, stable=True).argsort(dim=1)
+        return claims.scatter(1, claims.argsort(dim=1, stable=True), ladder)
     # A stable sort does not export to ONNX, so count the claims that each one beats.
     places = torch.arange(int(claims.shape[1]), device=claims.device)
     own, other = claims[:, :, None], claims[:, None, :]
-    return ((own > other) | ((own == other) & (places[:, None] > places))).sum(dim=2)
+    beaten = ((own > other) | ((own == other) & (places[:, None] > places))).sum(dim=2)
+    return ladder.gather(1, beaten)

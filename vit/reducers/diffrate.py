@@ -23,7 +23,6 @@ import math
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from vit.reducers.base import Context, Reducer, Reduction, at_least_fp32, check_range
@@ -61,7 +60,7 @@ class DiffRate(Reducer):
         groups = places_of(ranked[:, :kept])
         if unpruned > kept:
             directions = F.normalize(at_least_fp32(ranked.detach()), dim=-1)
-            cosines = directions[:, kept:] @ rearrange(directions[:, :kept], "b m d -> b d m")
+            cosines = torch.bmm(directions[:, kept:], directions[:, :kept].transpose(1, 2))
             best, partners = cosines.max(dim=2)
             groups = torch.cat([groups, partners], dim=1)
             mass = mass * F.pad(best.clamp_min(0), (kept, 0), value=1.0)

@@ -13,10 +13,10 @@ the authors' code. It departs from them in these ways:
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, repeat
 from torch import Tensor
 
 from vit.reducers.base import Context, Reducer, Reduction
+from vit.reducers.groups import rows
 from vit.reducers.topk import keep_highest
 
 
@@ -33,9 +33,9 @@ class EViT(Reducer):
             return keep_highest(tokens, attention, self.num_tokens, context)
 
         kept = attention.topk(self.num_tokens - 1, dim=1).indices
-        weights = rearrange(attention.scatter(1, kept, 0.0), "b n -> b 1 n")
-        attentive = tokens.gather(1, repeat(kept, "b m -> b m d", d=tokens.shape[2]))
-        reduced = torch.cat([attentive, weights.to(tokens.dtype) @ tokens], dim=1)
+        weights = attention.scatter(1, kept, 0.0)[:, None]
+        fused = torch.bmm(weights.to(tokens.dtype), tokens)
+        reduced = torch.cat([rows(tokens, kept), fused], dim=1)
 
         mass = assignment = None
         if context.mass is not None:

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange, reduce
+from einops import rearrange
 from torch import Tensor
 
 from vit.reducers.base import Context, at_least_fp32, is_captured
@@ -10,7 +10,7 @@ from vit.reducers.base import Context, at_least_fp32, is_captured
 
 def mean_keys(tokens: Tensor, context: Context) -> Tensor:
     """(B, N, D / heads): the keys, averaged over the heads. Outside a block, the tokens."""
-    keys = tokens if context.keys is None else reduce(context.keys, "b h n d -> b n d", "mean")
+    keys = tokens if context.keys is None else context.keys.mean(dim=1)
     return at_least_fp32(keys)
 
 
@@ -37,7 +37,7 @@ def group_means(
         merged = weighted.new_zeros(batch, count, width).scatter_add(1, places, weighted)
     else:
         # Adding whole rows is several times faster than a scatter of single numbers.
-        rows = groups + count * torch.arange(batch, device=tokens.device)[:, None]
+        rows = groups.add(image_indices(tokens), alpha=count)
         merged = weighted.new_zeros(batch * count, width)
         merged.index_add_(0, rows.flatten(), weighted.flatten(0, 1))
     return merged.view(batch, count, width).to(tokens.dtype), total
@@ -49,8 +49,11 @@ def group_assignment(weights: Tensor, groups: Tensor, totals: Tensor) -> Tensor:
     return members * weights[:, None] / totals[..., None]
 
 
+def image_indices(batch: Tensor) -> Tensor:
+    """(B, 1): 0 to B - 1. Beside (B, M) indices, they pick M rows of each image."""
+    return torch.arange(batch.shape[0], device=batch.device)[:, None]
+
+
 def rows(matrices: Tensor, indices: Tensor) -> Tensor:
     """(B, N, K) and (B, M) to (B, M, K). Whole rows copy much faster than `gather`'s numbers."""
-    batch, count, length = matrices.shape
-    flat = indices + count * torch.arange(batch, device=indices.device)[:, None]
-    return matrices.flatten(0, 1).index_select(0, flat.flatten()).view(*indices.shape, length)
+    return matrices[image_indices(matrices), indices]

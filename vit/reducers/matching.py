@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from vit.reducers.base import Reducer
@@ -37,8 +36,7 @@ def sides(values: Tensor) -> tuple[Tensor, Tensor]:
 def cosines(features: Tensor) -> Tensor:
     """(B, sources, targets)."""
     sources, targets = sides(F.normalize(features.detach(), dim=-1))
-    similarity: Tensor = sources @ rearrange(targets, "b n d -> b d n")
-    return similarity
+    return torch.bmm(sources, targets.transpose(1, 2))
 
 
 def best_edges(scores: Tensor, r: int) -> tuple[Tensor, Tensor]:

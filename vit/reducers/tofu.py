@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from vit.reducers.base import Context, Reduction, at_least_fp32, check_range
-from vit.reducers.groups import group_assignment, group_means, mean_keys, places_of
+from vit.reducers.groups import group_assignment, group_means, group_sums, mean_keys, places_of
 from vit.reducers.matching import Matcher, match
 
 
@@ -37,12 +37,16 @@ class ToFu(Matcher):
         keys, groups = mean_keys(tokens, context), places_of(tokens)
         weights = mass = at_least_fp32(context.mass_or_ones(tokens))
         prunes = context.place <= self.prune_until
-        for removed, left in self.rounds(tokens):
+        rounds = self.rounds(tokens)
+        for removed, left in rounds:
             destinations = match(keys, removed)
             if prunes:
                 survives = _survivors(destinations, removed)
                 mass, weights = mass * survives, weights * survives.gather(1, groups)
-            keys, mass = group_means(keys, mass, destinations, left)
+            if (removed, left) == rounds[-1]:
+                mass = group_sums(mass, destinations, left)
+            else:
+                keys, mass = group_means(keys, mass, destinations, left)
             groups = destinations.gather(1, groups)
 
         merged, totals = group_means(tokens, weights, groups, int(mass.shape[1]))

@@ -32,7 +32,7 @@ class ToMe(Matcher):
         self.proportional_attention = proportional_attention
 
     def reduce(self, tokens: Tensor, context: Context) -> Reduction:
-        keys, groups = mean_keys(tokens, context), places_of(tokens)
+        keys, steps = mean_keys(tokens, context), []
         inputs_mass = mass = at_least_fp32(context.mass_or_ones(tokens))
         rounds = self.rounds(tokens)
         for removed, left in rounds:
@@ -40,8 +40,11 @@ class ToMe(Matcher):
             if (removed, left) != rounds[-1]:
                 keys, _ = group_means(keys, mass, destinations, left)
             tokens, mass = group_means(tokens, mass, destinations, left)
-            groups = destinations.gather(1, groups)
+            steps.append(destinations)
 
         if not context.wants_assignment:
             return Reduction(tokens, mass)
+        groups = places_of(inputs_mass)
+        for destinations in steps:
+            groups = destinations.gather(1, groups)
         return Reduction(tokens, mass, group_assignment(inputs_mass, groups, mass))

@@ -16,8 +16,8 @@ points, which were settled by trying other readings on ImageNet training images:
 It is also assumed that the class token is no target, and that the merge comes before the MLP.
 """
 
+import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from vit.reducers.base import LEAST_LOGIT, Context, Reducer, Reduction, at_least_fp32, check_range
@@ -50,7 +50,7 @@ class TokenTransforming(Reducer):
         targets = context.importance.topk(min(self.num_tokens, int(tokens.shape[1])), dim=1).indices
         product_dtype = context.product_dtype or tokens.dtype
         directions = F.normalize(at_least_fp32(tokens.detach()), dim=-1)
-        cosines = rows(directions, targets) @ rearrange(directions, "b n d -> b d n")
+        cosines = torch.bmm(rows(directions, targets), directions.transpose(1, 2))
         # A target passes its own threshold even if it is all zeros, so no output is left empty.
         cosines = at_least_fp32(cosines).scatter(2, targets[..., None], 1.0)
 
@@ -60,6 +60,6 @@ class TokenTransforming(Reducer):
         shares = logits.softmax(dim=1).masked_fill(fails, 0.0)
 
         weights = shares / shares.sum(dim=2, keepdim=True)
-        merged = weights.to(product_dtype) @ tokens.to(product_dtype)
+        merged = torch.bmm(weights.to(product_dtype), tokens.to(product_dtype))
         mass = (shares * context.mass_or_ones(tokens)[:, None]).sum(dim=2)
         return Reduction(merged.to(tokens.dtype), mass, weights)
