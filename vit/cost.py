@@ -1,7 +1,7 @@
 """A ViT's multiply-adds: counted from the model, estimated from its settings, or measured.
 
 The estimate is exact, and fast enough to plan thousands of runs. The encoder's cost is a formula
-there, and only the reducers are built and traced, each distinct one once.
+there, and only the reducers are built and run, each distinct one once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,10 +17,10 @@ from vit.config import ViTConfig
 from vit.limits import check_image
 from vit.patches import ImageSize, as_pair
 from vit.reducers.base import Context, Reducer, is_captured
-from vit.reducers.registry import reducer_class
+from vit.reducers.registry import REDUCERS, reducer_class
 from vit.reducers.stages import Stage, TokenCounts, build_reducer, plan_stages
 from vit.sequence import TokenSequence
-from vit.tracing import trace_macs
+from vit.tracing import ProductCounter, trace_macs
 from vit.validation import SettingError
 
 
@@ -173,11 +173,12 @@ def note_more_macs(model: nn.Module, macs: Tensor) -> None:
 
 def block_macs(config: ViTConfig, counts: TokenCounts) -> int:
     """The cost of the blocks alone, as if each reducer were free and came before the MLP."""
+    first, width, mlp_weights = config.prefix_tokens, config.width, config.mlp_weights
     macs, patches = 0, config.num_patches
     for block in range(1, config.depth + 1):
-        macs += _attention_macs(config.prefix_tokens + patches, config.width)
+        macs += _attention_macs(first + patches, width)
         patches = counts.get(block, patches)
-        macs += (config.prefix_tokens + patches) * config.mlp_weights
+        macs += (first + patches) * mlp_weights
     return macs
 
 
@@ -229,7 +230,13 @@ def _stage_cost(config: ViTConfig, stage: Stage, on_grid: bool, has_mass: bool) 
     if key not in _traced:
         with torch.random.fork_rng(devices=[]):
             probe = _Probe(build_reducer(config, stage), config, grid, has_mass, place)
-            macs = trace_macs(probe, torch.randn(1, stage.inputs, config.width))
+            tokens = torch.randn(1, stage.inputs, config.width)
+            if config.reducer in REDUCERS:  # A test holds these to what a trace counts.
+                with torch.no_grad(), ProductCounter() as counter:
+                    probe.eval()(tokens)
+                macs = counter.macs
+            else:
+                macs = trace_macs(probe, tokens)
         reducer = probe.reducer
         params = sum(parameter.numel() for parameter in reducer.parameters())
         needs = reducer.before_mlp, reducer.needs_importance

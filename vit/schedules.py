@@ -51,15 +51,17 @@ def scaled(
         steps = math.log(least / (most * patches)) / math.log(_FINE_STEP)
         factors = (_FINE_STEP**step / least for step in range(math.ceil(steps) + 1))
 
-    def counts_at(factor: float) -> TokenCounts:
+    exact = np.outer(list(factors), [patches * share for _, share in shares])
+    rows = dict.fromkeys(map(tuple, np.rint(exact).clip(1, patches).astype(int).tolist()))
+
+    def counts_of(row: Sequence[int]) -> TokenCounts:
         counts, count = {}, patches
-        for block, share in shares:
-            left = min(count, max(1, round(patches * share * factor)))
-            if left <= (1 - least_cut) * count:
+        for (block, _), wanted in zip(shares, row, strict=True):
+            if (left := min(count, wanted)) <= (1 - least_cut) * count:
                 counts[block] = count = left
         return counts
 
-    return _distinct(map(counts_at, factors))
+    return _distinct(map(counts_of, rows))
 
 
 def geometric(blocks: Sequence[int], patches: int) -> list[TokenCounts]:

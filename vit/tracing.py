@@ -1,12 +1,14 @@
-"""Count the multiply-adds of any module, by tracing one call through fvcore."""
+"""Count the multiply-adds of any module, by tracing one call through fvcore, or by watching it."""
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import cache
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 with warnings.catch_warnings():
     # On import, fvcore scripts some losses with a torch function that is deprecated.
@@ -58,6 +60,21 @@ def trace_macs(module: nn.Module, *inputs: Tensor) -> int:
             f'uses the operator: operator_macs = {{"{names[0]}": MULTIPLY_ADDS_PER_CALL}}'
         )
     return total
+
+
+class ProductCounter(TorchFunctionMode):
+    """Adds up the multiply-adds of the plain matrix products that are called in its context.
+
+    It takes a tenth of the time of `trace_macs`, but it overlooks every other operator.
+    """
+
+    macs = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **kwargs or {})
+        if (left := _LEFT_FACTORS.get(func.__name__.strip("_"))) is not None:
+            self.macs += output.numel() * args[left].shape[-1]
+        return output
 
 
 def _handles(
@@ -128,10 +145,13 @@ def _recurrent(inputs: list[Any], outputs: list[Any]) -> int | None:
     return prod(get_shape(inputs[0])[:2]) * sum(prod(shape) for shape in shapes if len(shape) == 2)
 
 
+_LEFT_FACTORS = {
+    **dict.fromkeys(("linear", "matmul", "mm", "bmm", "mv", "dot"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), 1),
+}
 # fvcore has no rule for attention, and its rules ignore broadcasting in matmul and round einsum.
 COUNTERS: dict[str, Counter] = {
-    **{f"aten::{name}": _product(0) for name in ("linear", "matmul", "mm", "bmm", "mv", "dot")},
-    **{f"aten::{name}": _product(1) for name in ("addmm", "baddbmm", "addmv")},
+    **{f"aten::{name}": _product(left) for name, left in _LEFT_FACTORS.items()},
     "aten::scaled_dot_product_attention": _attention,
     "aten::einsum": _einsum,
     "aten::_convolution": _convolution,
@@ -165,6 +185,7 @@ _FREE = """
 """
 
 
+@cache
 def _is_free(operator: str) -> bool:
     """Whether an operator is known to hold no matrix product."""
     namespace, _, name = operator.partition("::")

@@ -8,8 +8,10 @@ from torch import nn
 import vit
 from tests.vit import helpers
 from tests.vit.helpers import MERGED, own, tiny_config, tiny_model
+from vit import cost
 from vit.config import make_config
 from vit.cost import estimate_cost
+from vit.reducers.registry import REDUCERS
 from vit.tracing import trace_macs
 
 # At 224 px with 1,000 classes: multiply-adds, and parameters to the digits that are published.
@@ -208,3 +210,15 @@ def test_estimating_finds_a_broken_reducer(reducer, message):
 def test_another_module_is_pointed_to_the_tracer():
     with pytest.raises(TypeError, match="trace_macs"):
         vit.count_macs(vit.PatchMerger(8, 2))
+
+
+@pytest.mark.parametrize("name", REDUCERS)
+def test_a_shipped_reducer_costs_what_it_does_when_traced_as_a_users(name):
+    traced = f"{REDUCERS[name].__module__}:{REDUCERS[name].__name__}"
+    for counts in ([16, 9, 4], [9, 1, 1]):
+        counts = [9, 4, 1] if name == "avgpool" else counts
+        stages = {"depth": 4, "merge_after": [1, 2, 3], "merge_tokens": counts}
+        cost._traced.clear()
+        watched = estimate_cost(tiny_config(reducer=name, **stages))
+        cost._traced.clear()
+        assert watched == estimate_cost(tiny_config(reducer=traced, **stages))
