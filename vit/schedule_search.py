@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,12 @@ from vit.budget import (
     with_usual_schedule,
     without_reducer,
 )
+from vit.calibration import Calibration
 from vit.config import ViTConfig, make_config
 from vit.cost import estimate_cost
 from vit.model import VisionTransformer
-from vit.reducers.stages import token_counts
-from vit.schedules import Profile
+from vit.reducers.stages import token_counts, varies_by_image
+from vit.schedules import Profile, Shares
 from vit.trials import (
     Agreement,
     Batches,
@@ -49,14 +51,15 @@ class Found(dict[str, Any]):
 
     macs: int  # for one image
     flops_share: float
+    is_mean: bool  # whether those two are means over the images, as the cost varies by image
     agreement: Agreement  # with the unmerged model, on the images that were held out
     trials: int
 
     def summary(self) -> str:
         return (
             f"After {self.trials} trial{'s' * (self.trials > 1)}, the best model costs "
-            f"{self.macs / 1e9:.3g} GMACs, or {self.flops_share:.1%} of the unmerged model's "
-            f"FLOPs. {self.agreement}"
+            f"{self.macs / 1e9:.3g} GMACs{' on average over these images' * self.is_mean}, or "
+            f"{self.flops_share:.1%} of the unmerged model's FLOPs. {self.agreement}"
         )
 
 
@@ -69,6 +72,8 @@ class Candidate:
 
 # From a candidate and a signed step to its neighbour.
 Move = Callable[[Candidate, float], Candidate]
+# From a model and the shape of its schedule to that model within the budget.
+Fill = Callable[[ViTConfig, Shares], ViTConfig]
 
 
 def search(
@@ -92,8 +97,11 @@ def search(
     `image_sizes` are the sides to try, by default the model's own and up to seven lower ones. The
     model is left as it is, and runs on its own device and path, so accelerate it first.
 
-    Each trial's distance is put into `distances`, and one that is already there is not measured
-    again. With a mapping that is stored on disk, an interrupted search resumes.
+    If the reducer's count varies by image, the budget is for the mean cost of all these images.
+    With `reducer="none"`, the result is the largest image size that fits the budget.
+
+    Each trial's distance, and any mean cost, is put into `distances`, and one that is already there
+    is not measured again. With a mapping that is stored on disk, an interrupted search resumes.
     """
     check_own_model(model, "search")
     check_count("trials", trials)
@@ -103,21 +111,34 @@ def search(
     images = gather_images(batches, model, FEWEST_IMAGES)
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
     held_out, chosen_by = order.tensor_split([len(images) // HELD_OUT_EVERY])
-    measured = Trials(model, images[chosen_by], seed)
+    measured, reported = (Trials(model, images[part], seed) for part in (chosen_by, held_out))
     known = {} if distances is None else distances
     tried: dict[str, tuple[float, ViTConfig]] = {}
+
+    def cost(config: ViTConfig, on_few: bool = False) -> float:
+        if not varies_by_image(config):
+            return estimate_cost(config).macs
+        if (key := json.dumps(_as_keywords(config) | {"cost_on_few": on_few})) not in known:
+            parts = [measured] if on_few else [measured, reported]
+            known[key] = float(torch.cat([p.macs(config, on_few) for p in parts]).double().mean())
+        return known[key]
+
+    calibration = Calibration(macs, partial(cost, on_few=True), cost)
+    fill = calibration.with_shares if varies_by_image(merging) else None
+    settings_of = cache(lambda candidate: _settings_of(candidate, configs, macs, fill))
+    trials = 1 if reducer == "none" else trials
 
     with tqdm(total=trials, desc="Searching", unit="trial", disable=not progress) as bar:
 
         def distance_of(candidate: Candidate) -> float | None:
             """Infinity for a candidate that is ruled out, and None once the trials are used up."""
+            if len(tried) == trials:
+                return None
             if not _is_allowed(candidate, len(configs)):
                 return math.inf
-            config = _settings_of(candidate, configs, macs)
+            config = settings_of(candidate)
             if (key := json.dumps(_as_keywords(config))) not in tried:
-                if len(tried) == trials:
-                    return None
-                if estimate_cost(config).macs > macs:
+                if cost(config) > macs:
                     return math.inf
                 if key not in known:
                     known[key] = measured.distance(config)
@@ -130,9 +151,9 @@ def search(
 
     _, best = min(tried.values(), key=lambda trial: trial[0])
     found = Found(_as_keywords(best))
-    found.macs, found.trials = estimate_cost(best).macs, len(tried)
+    found.macs, found.is_mean, found.trials = int(cost(best)), varies_by_image(best), len(tried)
     found.flops_share = found.macs / unmerged_macs(model.config)
-    found.agreement = Trials(model, images[held_out], seed).agreement(best)
+    found.agreement = reported.agreement(best)
     if progress:
         print(found.summary(), file=sys.stderr)
     return found
@@ -144,7 +165,10 @@ def first_trial(
     flops_share: float | None,
     image_sizes: Sequence[int] | None,
 ) -> ViTConfig:
-    """The model that a search with the reducer of `config` starts from. It needs no images."""
+    """The model that a search with the reducer of `config` starts from. It needs no images.
+
+    If the cost varies by image, its upper bound is within the budget, and the search keeps more.
+    """
     merging = with_untrained_reducer(config, config.reducer, config.reducer_args)
     return _settings_of(*_starting_point(merging, gmacs, flops_share, image_sizes))
 
@@ -162,7 +186,8 @@ def _starting_point(
     if start is None:
         cheapest = _settings_of(Candidate(len(configs) - 1, _STEEPEST), configs, 0)
         is_square = len(set(config.image_shape)) == 1
-        advice = f"Raise the budget{', or allow a lower size in image_sizes' * is_square}."
+        can_shrink = is_square and configs[-1].num_patches > 1
+        advice = f"Raise the budget{', or allow a lower size in image_sizes' * can_shrink}."
         raise out_of_reach(cheapest, unmerged_macs(config), gmacs, flops_share, advice)
     return start, configs, macs
 
@@ -219,18 +244,20 @@ def _is_allowed(candidate: Candidate, sizes: int) -> bool:
     return 0 <= candidate.size < sizes and all(inside)
 
 
-def _settings_of(candidate: Candidate, configs: list[ViTConfig], macs: float) -> ViTConfig:
-    """The candidate's shape, scaled to fill the budget."""
+def _settings_of(
+    candidate: Candidate, configs: list[ViTConfig], macs: float, fill: Fill | None = None
+) -> ViTConfig:
+    """The candidate's shape, scaled to fill the budget: by `fill`, or else by its estimate."""
     config = configs[candidate.size]
-    if unmerged_macs(config) <= macs:
+    if config.reducer == "none" or unmerged_macs(config) <= macs:
         return without_reducer(config)
-    if candidate.profile is None:
+    if candidate.profile is None and fill is None:
         return with_usual_schedule(config, macs)
-    shares = dict(candidate.profile.shares(config.depth))
+    shares = dict((candidate.profile or default_profile(config, macs)).shares(config.depth))
     for block, factor in candidate.factors:
         if block in shares:
             shares[block] *= factor
-    return with_shares(config, list(shares.items()), macs)
+    return (fill or partial(with_shares, macs=macs))(config, list(shares.items()))
 
 
 def _first_within(configs: list[ViTConfig], profile: Profile, macs: float) -> Candidate | None:
@@ -263,6 +290,8 @@ def _at_each_size(config: ViTConfig, sides: Sequence[int] | None, macs: float) -
                 f"image_sizes = {sides!r} is not allowed: expected one or more whole numbers"
             )
         return [at(side) for side in sorted(set(sides), reverse=True)]
+    if config.reducer == "none":
+        return [at(side) for side in range(height, 0, -config.patch_size)]
     configs = []
     for side in range(height, 0, -config.patch_size):
         configs.append(at(side))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vit.budget import without_reducer
 from vit.config import ViTConfig, make_config
-from vit.cost import measuring_macs
+from vit.cost import MacsMeter, measuring_macs
 from vit.model import VisionTransformer
 from vit.outputs import output_distance
 from vit.reducers.stages import first_reducer
@@ -24,6 +24,7 @@ Batches = Iterable[Tensor | Sequence[Tensor]]
 
 MOST_IMAGES = 1024
 BATCH_SIZE = 16
+GPU_BATCH_SIZE = 64  # There, a smaller batch takes as long, since the GPU waits for Python.
 KEPT_BYTES = 2**30  # of the activations that trials share
 
 
@@ -51,6 +52,8 @@ class Trials:
         self.model, self.images, self.seed = model, images, seed
         self.unmerged = with_config(model, without_reducer(model.config))
         one_trunk = len(images) * model.pos_embed.nbytes
+        self.batch_size = GPU_BATCH_SIZE if model.pos_embed.is_cuda else BATCH_SIZE
+        self._last: tuple[ViTConfig, Tensor, MacsMeter] | None = None
         self._trunk = lru_cache(max(1, KEPT_BYTES // one_trunk))(self._compute_trunk)
 
     @cached_property
@@ -63,11 +66,26 @@ class Trials:
         return outputs
 
     def outputs(self, config: ViTConfig) -> Tensor:
+        return self._on_all(config)[0]
+
+    def macs(self, config: ViTConfig, first_batch: bool = False) -> Tensor:
+        """The cost of each image, or of each in the first batch."""
+        return (self._run(config, 1) if first_batch else self._on_all(config))[1].each
+
+    def _on_all(self, config: ViTConfig) -> tuple[Tensor, MacsMeter]:
+        """A schedule's cost and its distance come from one pass."""
+        if self._last is None or self._last[0] != config:
+            self._last = config, *self._run(config)
+        return self._last[1:]
+
+    def _run(self, config: ViTConfig, batches: int | None = None) -> tuple[Tensor, MacsMeter]:
         depth = trunk_depth(config) if config.reducer != "none" else 0
         with evaluating(self.model, self.seed):
             view = with_config(self.model, config)
-            trunks = self._trunk(config.image_shape, depth)
-            return torch.cat([logits_from_trunk(view, trunk, depth).float() for trunk in trunks])
+            trunks = self._trunk(config.image_shape, depth)[:batches]
+            with measuring_macs(view) as meter:
+                outputs = [logits_from_trunk(view, trunk, depth).float() for trunk in trunks]
+        return torch.cat(outputs), meter
 
     def distance(self, config: ViTConfig) -> float:
         """Average the square roots of the images' distances, so that outliers do not decide."""
@@ -96,7 +114,7 @@ class Trials:
                 self.unmerged.encode(each, depth - 1, depth)
                 for each in self._trunk(shape, depth - 1)
             ]
-        batches = (batch.to(self.model.pos_embed) for batch in self.images.split(BATCH_SIZE))
+        batches = (batch.to(self.model.pos_embed) for batch in self.images.split(self.batch_size))
         return [self.unmerged.embed(resize_images(batch, shape, self.model)) for batch in batches]
 
 
@@ -148,11 +166,14 @@ def with_untrained_reducer(
     config: ViTConfig, name: str, args: Mapping[str, Any] | None = None
 ) -> ViTConfig:
     """`config` with a reducer that needs no training, and with no schedule yet."""
-    if name == "none" or {"r", "budget_schedule"} & set(args or ()):
+    if {"r", "budget_schedule"} & set(args or ()):
         raise SettingError(
-            "a search or a cascade chooses the schedule itself, so it needs a reducer other than "
-            '"none", and takes no r or budget_schedule'
+            "a search or a cascade chooses the schedule itself, and takes no r or budget_schedule"
         )
+    if name == "none":
+        if args:
+            raise SettingError(f'reducer_args = {args!r} needs a reducer, such as "adaptive"')
+        return without_reducer(config)
     settings = without_reducer(config).model_dump() | {
         "reducer": name,
         "reducer_args": dict(args or {}),

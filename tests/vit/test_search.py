@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import vit
 from tests.vit.helpers import images_for, tiny_model
+from vit.cost import estimate_cost
+from vit.schedule_search import first_trial
 from vit.trials import Trials
 
 OWN = "examples.longest:KeepLongest"
@@ -131,6 +133,43 @@ def test_a_budget_that_needs_no_merging_gives_none(model, images):
     assert search(model, images, flops_share=1) == {"reducer": "none", "image_size": 32}
 
 
+@pytest.mark.parametrize(("share", "trials"), [(0.45, 1), (0.6, 5), (0.85, 1)])
+def test_a_cost_that_varies_fills_the_budget_on_average(share, trials):
+    model, passes = tiny_model(image_size=48, depth=6), []
+    images, whole = images_for(model, batch=24), vit.count_macs(model)
+    arguments = {"reducer": "ats", "flops_share": share, "trials": trials, "distances": {}}
+    found = search(model, images, **arguments)
+    loaded = vit.load_pretrained(model, **found)
+    mean = vit.measure_macs(loaded, [images]).mean
+    assert found.macs == int(mean)
+    assert 0.98 * share < found.flops_share <= share < estimate_cost(loaded.config).macs / whole
+    assert "GMACs on average over these images" in found.summary()
+    assert found.trials == trials
+
+    model.head.register_forward_hook(lambda *_: passes.append(1))
+    assert search(model, images, **arguments) == found
+    assert len(passes) == 2  # It resumes, and runs only the held-out images, through both models.
+
+
+def test_with_no_images_the_upper_bound_is_within_the_budget(model):
+    first = first_trial(model.config.model_copy(update={"reducer": "ats"}), None, 0.6, None)
+    for config in (first, vit.load_pretrained(model, reducer="ats", flops_share=0.6).config):
+        assert config.reducer == "ats"
+        assert 0.55 < estimate_cost(config).macs / vit.count_macs(model) <= 0.6
+
+
+@pytest.mark.parametrize(
+    ("share", "sizes", "side"), [(0.9, None, 28), (0.1, None, 8), (0.9, [16, 20, 32], 20)]
+)
+def test_with_no_reducer_it_gives_the_largest_size_that_fits(model, images, share, sizes, side):
+    found = search(model, images, reducer="none", flops_share=share, image_sizes=sizes)
+    assert (found, found.trials) == ({"reducer": "none", "image_size": side}, 1)
+    assert found.macs == vit.count_macs(model, side) <= share * vit.count_macs(model)
+    assert sizes or vit.count_macs(model, side + 4) > share * vit.count_macs(model)
+    assert "average" not in found.summary()
+    assert first_trial(model.config, None, share, sizes).image_size == side
+
+
 @pytest.mark.parametrize(
     ("count", "arguments", "message"),
     [
@@ -141,6 +180,8 @@ def test_a_budget_that_needs_no_merging_gives_none(model, images):
         (24, {"reducer": "patchmerger"}, "has weights to train"),
         (24, {"reducer": "adaptiv"}, "did you mean 'adaptive'"),
         (24, {"reducer": "tome", "reducer_args": {"r": 2}}, "chooses the schedule"),
+        (24, {"reducer": "none", "image_sizes": [32]}, "out of reach.* allow a lower size"),
+        (24, {"reducer": "none", "reducer_args": {"rounds": 2}}, "needs a reducer"),
         (24, {"image_sizes": []}, "image_sizes = "),
         (24, {"image_sizes": [30]}, "does not divide"),
         (24, {"trials": 0}, "trials = 0"),

@@ -78,6 +78,14 @@ def first_reducer(config: ViTConfig) -> Reducer | None:
         return next((build_reducer(config, stage) for stage in plan_stages(config)), None)
 
 
+def varies_by_image(settings: ModelSettings) -> bool:
+    """Whether the reducer's count varies by image. The settings need no schedule."""
+    if settings.reducer == "none":
+        return False
+    with torch.random.fork_rng(devices=[]):
+        return build_reducer(settings, Stage(1, 1, 1)).varies_by_image
+
+
 def takes_softmax_axis(reducer: str) -> bool:
     cls = object if reducer == "none" else reducer_class(reducer)
     return issubclass(cls, PatchMerger) and not issubclass(cls, FittedPatchMerger)
