@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from analysis.grouping import distinct, group_by
+from analysis.ranking import Ranking
 from analysis.results import Result
 from analysis.study import Study
 from analysis.text import count, listed, printable
@@ -51,7 +52,7 @@ def sentences(*parts: str) -> str:
     return " ".join(f"{part}." for part in parts if part)
 
 
-def report_notes(study: Study) -> list[str]:
+def report_notes(study: Study, ranking: Ranking | None = None) -> list[str]:
     """List what a reader must know before trusting a report: damaged, missing and diverged runs."""
     records = study.records
     notes = [f"A damaged record was left out: {problem}" for problem in records.problems]
@@ -97,7 +98,8 @@ def report_notes(study: Study) -> list[str]:
             f"The report leaves out {count(records.outside_plan, 'run')} outside the current plan."
         )
     datasets = distinct(result.variant.dataset for result in study.results)
-    if len(datasets) > 1:
+    notes += ranking.notes if ranking else []
+    if len(datasets) > 1 and not (ranking and ranking.contenders):
         notes.append(f"The runs used different data, which are kept apart: {', '.join(datasets)}.")
     notes += [
         f"The classes of {name} are unbalanced: always answering the largest scores {share:.1f}% "

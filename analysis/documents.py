@@ -25,16 +25,25 @@ _PREAMBLE = r"""%% Written from the records. Compile it in this folder, with pdf
 \begin{document}"""
 
 
-def readme(study: Study, notes: list[str], sections: list[Section]) -> str:
+def readme(study: Study, notes: list[str], sections: list[Section], is_ranked: bool) -> str:
+    """A ranked report opens with its table, so its overview comes with the set-up."""
     descriptions = distinct(plan.description for plan in study.records.plans)
     blocks = [SIGNATURE, f"# {markdown(study.records.study)}", *map(markdown, descriptions)]
-    blocks += ["\n".join(f"- **{markdown(note)}**" for note in notes), _overview(study)]
+    blocks.append("\n".join(f"- **{markdown(note)}**" for note in notes))
+    blocks += [] if is_ranked else [_overview(study)]
     for section in sections:
         blocks.append(f"## {markdown(section[0].title)}")
         blocks += map(_markdown_item, section)
     if study.results:
-        blocks += ["## Set-up", "\n".join(f"- {markdown(fact)}" for fact in _set_up(study))]
+        facts = "\n".join(f"- {markdown(fact)}" for fact in _set_up(study))
+        pooled = "The pooled numbers, with their exact bounds, are in [ranking.csv](ranking.csv)."
+        blocks.append("## Set-up")
+        blocks += [_overview(study), pooled, _folded("Settings", facts)] if is_ranked else [facts]
     return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def _folded(summary: str, content: str) -> str:
+    return f"<details><summary>{summary}</summary>\n\n{content}\n\n</details>"
 
 
 def _overview(study: Study) -> str:
@@ -58,7 +67,8 @@ def _overview(study: Study) -> str:
 def _markdown_item(item: Table | Chart) -> str:
     name = item.name
     if isinstance(item, Table):
-        return f"{item.markdown()}\n[Markdown](tables/{name}.md), [LaTeX](tables/{name}.tex)"
+        table = f"{item.markdown()}\n[Markdown](tables/{name}.md), [LaTeX](tables/{name}.tex)"
+        return _folded(count(len(item.rows), "row"), table) if item.is_folded else table
     image = f'<img src="figures/{name}.png" width="480" alt="{name.replace("_", " ")}">'
     return f"{image}\n\n" + f"{markdown(item.caption)} [PDF](figures/{name}.pdf)".strip()
 

@@ -40,7 +40,7 @@ METHODS = {
     "atc": Method("ATC", "#663333", "h"),
     "diffrate": Method("DiffRate", "#004488", (3, 1, 180)),
     "transforming": Method("Token Transforming", "#997700", (5, 0, 180)),
-    "ats": Method("ATS", "#117733", (5, 1, 180)),
+    "ats": Method("ATS", "#a020f0", (5, 1, 180)),
     "avgpool": Method("Average pooling", "#e69f00", "P"),
     "random": Method("Random dropping", "#999933", "X"),
     SHALLOWER: Method("Fewer blocks", "#777777", "<"),

@@ -31,6 +31,7 @@ _PATTERNS = {
     "merge_tokens": "M = {}",
     "softmax_over": "over {}",
     SEARCH_BUDGET: "within {}",
+    "search_sizes": "at {} px",
     "width": "width {}",
     "fit.steps": "{} steps of fitting",
     "train.epochs": "{} epochs",
@@ -41,6 +42,7 @@ _PATTERNS = {
 _PHRASES: dict[tuple[str, Value], str] = {
     (CASCADE, True): "in a cascade",
     ("search", True): "searched",
+    ("search_sizes", ()): "at any size",
     ("afterwards", True): "added afterwards",
     ("eval.probe", "knn"): "k-NN",
     ("softmax_over", "slots"): "slots",

@@ -12,16 +12,19 @@ from analysis.documents import Section, latex_document, readme
 from analysis.errors import RecordError
 from analysis.figures.differences import difference_charts
 from analysis.figures.plane import plane_charts
+from analysis.figures.ranking import ranking_chart
 from analysis.figures.style import Chart
 from analysis.figures.sweeps import curve_charts, size_charts, sweep_charts
 from analysis.figures.tradeoff import flops_charts, throughput_charts
 from analysis.folder import write_files
+from analysis.ranking import Ranking
 from analysis.records import Records
 from analysis.schema import ReportOptions
 from analysis.study import Study
 from analysis.sweeps import find_sweeps
 from analysis.tables import accuracy, costs
 from analysis.tables.macros import macros_tex
+from analysis.tables.ranking import backbone_table, leader_table, ranking_table, variations_table
 from analysis.tables.table import Table, as_csv
 from analysis.variants import PLACEMENT
 
@@ -44,20 +47,25 @@ def write_report(records: Records, out: Path, style: Mapping[str, Any] | None = 
     `style` holds keys of `[report]`, which win over those that the study was run with.
     """
     study = Study(records, style)
-    notes, files = report_notes(study), report_files(study, Chart.render)
+    ranking = Ranking(study)
+    notes, files = report_notes(study, ranking), report_files(study, Chart.render)
     try:
         notes += write_files(out, files)
     except OSError as error:
         raise RecordError(f"cannot write the report to {out}: {error}") from error
-    table = accuracy.results_table(study).plain(TERMINAL_ROWS) if study.results else ""
-    return Report(out / "README.md", notes, table)
+    table = ranking_table(ranking) if ranking.contenders else accuracy.results_table(study)
+    return Report(out / "README.md", notes, table.plain(TERMINAL_ROWS) if study.results else "")
 
 
 def report_files(study: Study, render: Renderer) -> dict[str, bytes]:
     """Return the contents of a report's files, by their paths inside its folder."""
-    sections = _tidy(_sections(study), study.options)
+    ranking = Ranking(study)
+    is_ranked = bool(ranking.contenders)
+    sections = _tidy(_ranked_sections(ranking) if is_ranked else _sections(study), study.options)
     items = [item for section in sections for item in section]
-    texts = {"README.md": readme(study, report_notes(study), sections)}
+    texts = {"README.md": readme(study, report_notes(study, ranking), sections, is_ranked)}
+    if is_ranked:
+        texts["ranking.csv"] = as_csv(ranking.rows())
     if study.results:
         texts |= {"summary.csv": as_csv(study.summary), "tables/macros.tex": macros_tex(study)}
         texts["report.tex"] = latex_document(study.records.study, items)
@@ -77,14 +85,28 @@ def item_files(items: Iterable[Table | Chart], render: Renderer) -> dict[str, by
     return files
 
 
+def _ranked_sections(ranking: Ranking) -> Iterator[Section]:
+    study = ranking.study
+    yield [ranking_table(ranking)]
+    yield [leader_table(ranking)]
+    yield [ranking_chart(ranking)]
+    yield [variations_table(ranking)]
+    yield from _comparisons(study)
+    for backbone in ranking.backbones:
+        yield [replace(backbone_table(ranking, backbone), is_folded=True)]
+    by_image = costs.costs_table(study, [r for r in study.results if r.has_mean_cost])
+    yield [replace(by_image, title="Costs that depend on the image", is_folded=True)]
+
+
+def _comparisons(study: Study) -> Iterator[Section]:
+    for comparison in planned_comparisons(study):
+        yield [accuracy.comparison_table(study, comparison), *difference_charts(study, comparison)]
+
+
 def _sections(study: Study) -> Iterator[Section]:
     if study.has_accuracy:
         yield [*flops_charts(study), accuracy.results_table(study)]
-        for comparison in planned_comparisons(study):
-            yield [
-                accuracy.comparison_table(study, comparison),
-                *difference_charts(study, comparison),
-            ]
+        yield from _comparisons(study)
     else:
         yield [costs.costs_table(study)]
     for sweep in find_sweeps(study):

@@ -158,6 +158,30 @@ def share_of_images(marks: Scores) -> Estimate:
     return Estimate(float(marks.mean()), (100 * float(low), 100 * float(high)))
 
 
+def pooled_share(marks: Scores) -> Estimate:
+    """Return the mean of several models' marks on the same images, each between 0 and 100.
+
+    The interval is Wilson's, for the number of independent images that would give the variance
+    that is seen. That is no fewer than the images, and no more than the marks.
+    """
+    by_image = marks.mean(axis=0) / 100
+    share, images = float(by_image.mean()), len(by_image)
+    # A few misses say little about how often the models miss together, so one image that all of
+    # them miss is added.
+    gain = (images * share * (1 - share) + 1) / (images * float(by_image.var()) + 1)
+    shrink = Z**2 / (images * min(gain, len(marks)))
+    centre = (share + shrink / 2) / (1 + shrink)
+    half_width = math.sqrt(shrink * share * (1 - share) + shrink**2 / 4) / (1 + shrink)
+    interval = 100 * (centre - half_width), 100 * (centre + half_width)
+    return Estimate(100 * share, interval).within((0, 100))
+
+
+def pooled_difference(ours: Scores, theirs: Scores, weights: ArrayLike) -> Estimate:
+    """Estimate a mean difference over several pairs of models, which share their images."""
+    ours, theirs = (side.mean(axis=0, keepdims=True) for side in (ours, theirs))
+    return difference_over_seeds_and_images(ours, theirs, weights)
+
+
 def _student_half_width(values: ArrayLike) -> float | None:
     if (count := np.size(values)) < 2:
         return None

@@ -126,7 +126,7 @@ class Look:
 
     def line(self, **changes: Any) -> dict[str, Any]:
         """Return the keywords for `Axes.plot`."""
-        is_star = self.marker == "*" or isinstance(self.marker, tuple)
+        is_star = self.marker == "*" or (isinstance(self.marker, tuple) and self.marker[1] == 1)
         return {
             "color": self.colour,
             "marker": self.marker,
@@ -207,7 +207,7 @@ def new_figure(height: float, grows: bool = True) -> Figure:
 
 
 def new_panels(
-    count: int, columns: int, height: float, labels: tuple[str, str], title: str = "", **share: bool
+    count: int, columns: int, height: float, labels: tuple[str, str], title: str = "", **share: Any
 ) -> tuple[Figure, list[Axes]]:
     """Make a figure of panels that are about `height` inches high, with one x and one y label."""
     rows = math.ceil(count / columns)

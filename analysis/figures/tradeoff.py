@@ -211,10 +211,10 @@ def _is_mean(rows: pd.DataFrame, x: str) -> "pd.Series[bool]":
 
 
 def _add_markers(
-    ax: Axes, rows: pd.DataFrame, x: str, y: str, look: Look, zorder: object = None
+    ax: Axes, rows: pd.DataFrame, x: str, y: str, look: Look, zorder: Any = None
 ) -> dict[str, Artist]:
     """Draw a marker for each row, which is hollow if its cost is a mean."""
-    options = look.line(linestyle="") | ({"zorder": zorder} if zorder else {})
+    options: dict[str, Any] = look.line(linestyle="") | ({"zorder": zorder} if zorder else {})
     is_mean = _is_mean(rows, x)
     ax.plot(rows[x][~is_mean], rows[y][~is_mean], **options)
     if not is_mean.any():

@@ -58,6 +58,14 @@ def mean(estimate: Estimate | None) -> str | None:
     return f"{estimate.value:.2f}{spread}"
 
 
+def compact(estimate: Estimate, is_signed: bool = False) -> str:
+    """Write an estimate with the longer side of its interval, for a table with many columns."""
+    text = signed(estimate.value, 1) if is_signed else f"{estimate.value:.1f}"
+    if estimate.interval is None:
+        return text
+    return f"{text}±{max(abs(bound - estimate.value) for bound in estimate.interval):.1f}"
+
+
 def share(estimate: Estimate | None) -> str | None:
     if estimate is None or estimate.interval is None:
         return None

@@ -99,7 +99,7 @@ def plan(records, study="demo"):
     return {"format": 1, "kind": "plan", "study": study, "description": "Made up.", "runs": planned}
 
 
-def throughput(record, images_per_s, hardware="Test CPU"):
+def throughput(record, images_per_s, hardware="Test CPU", batch_size=64):
     return {
         "format": 1,
         "kind": "throughput",
@@ -108,7 +108,7 @@ def throughput(record, images_per_s, hardware="Test CPU"):
         "size": record["settings"]["data"]["image_size"],
         "hardware": hardware,
         "threads": 1,
-        "batch_size": 64,
+        "batch_size": batch_size,
         "path": {"precision": "fp32"},
         "images_per_s": images_per_s,
         "peak_memory_mib": 321.5,

@@ -14,7 +14,7 @@ from analysis.figures.lines import plot_lines
 from analysis.figures.plane import plot_plane
 from analysis.figures.tradeoff import plot_tradeoff
 from tests.analysis.drawn import marked_points, words
-from tests.analysis.synthetic import merger, run, runs, trained, write
+from tests.analysis.synthetic import merger, run, runs, throughput, trained, write
 
 AXES = ("inputs", "outputs", "slots")
 
@@ -199,3 +199,21 @@ def test_no_models_name_hides_a_point(report):
     for text in ax.texts:
         box = text.get_window_extent()
         assert not box.count_contains(ax.transData.transform(marked_points(ax)))
+
+
+def test_many_speeds_get_a_panel_for_each_method(report):
+    grid = [merger(a, m, name) for name in ("tome", "topk") for a in (1, 2) for m in (2, 4, 8)]
+    records = trained([{}, *grid])
+    chart = report([*records, *(throughput(r, 1e10 / r["macs"]) for r in records)])[
+        "accuracy_vs_throughput"
+    ]
+    panels = chart.figure().axes
+    assert [ax.get_title("left") for ax in panels] == ["ToMe", "Top-k"]
+    assert [len(marked_points(ax)) for ax in panels] == [7, 7]
+    assert {"Unmerged", "Other methods", "Faint: not its best", "95% interval"} <= words(chart)
+
+
+def test_a_switch_that_is_off_is_labelled_false(report):
+    records = [run(**merger(tokens=m, afterwards=on)) for m in (2, 8) for on in (False, True)]
+    ax = report(records)["accuracy_vs_setting_afterwards"].figure().axes[0]
+    assert [label.get_text() for label in ax.get_xticklabels()] == ["false", "true"]

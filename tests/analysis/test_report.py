@@ -341,3 +341,40 @@ def test_a_constant_answer_does_not_pass_for_accuracy(report, tmp_path, rare, is
         "largest scores 99.0% top-1. Read class top-1, where chance is 50.0%" in page
     ) is is_warned
     assert ("| 99.00 | 50.00 |" in page) is is_warned
+
+
+def test_a_difference_rests_on_the_seeds_in_common_and_says_so(report, tmp_path):
+    grids = {
+        "whole": runs([70, 71, 72, 90, 90]),
+        "many": runs([69, 70, 71.5, 89, 89], **merger()),
+        "few": runs([68, 69, 70], **merger(reducer="topk")),
+    }
+    charts = report([planned(grids), *(record for each in grids.values() for record in each)])
+    rows = {row["reducer"]: row for row in read_summary(tmp_path / "out")}
+    assert [rows["topk"][key] for key in ("seeds", "paired_seeds", "top1_change")] == [
+        "3",
+        "3",
+        "-2",
+    ]
+    assert (rows["patchmerger"]["paired_seeds"], rows["patchmerger"]["top1_change"]) == (
+        "5",
+        "-0.9",
+    )
+    tables = tmp_path / "out" / "tables"
+    caption, *lines = (tables / "comparison_any_loss.md").read_text("utf-8").splitlines()
+    assert "3 or 5 seeds" in caption
+    assert "leaves out the seeds that only one side has" in caption
+    assert [line[-4:] for line in lines[3:]] == [" 5 |", " 5 |", " 3 |"]
+    assert re.search(r"\+1\.17 \[.*\| 3 \|", (tables / "head_to_head.md").read_text("utf-8"))
+    assert {"many (5 seeds)", "few (3 seeds)"} <= words(charts["comparison_any_loss"])
+
+
+def test_batch_sizes_are_never_mixed(report, tmp_path):
+    plain, merged = run(70), run(69, **merger())
+    speeds = [(plain, 10, 1), (merged, 12, 1), (plain, 100, 16), (merged, 180, 16)]
+    charts = report([plain, merged, *(throughput(r, s, batch_size=b) for r, s, b in speeds)])
+    assert points(charts["accuracy_vs_throughput"]) == [(100, 70), (180, 69)]
+    assert points(charts["accuracy_vs_throughput_2"]) == [(10, 70), (12, 69)]
+    table = (tmp_path / "out" / "tables" / "throughput.md").read_text("utf-8")
+    assert "| 16 | 180 | 1.80 |" in table
+    assert "| 1 | 12.0 | 1.20 |" in table

@@ -9,6 +9,7 @@ from analysis.errors import RecordError
 from analysis.records import load_together
 from analysis.study import Study
 from experiments.cli import main
+from tests.analysis.contest import DINO, TINY, Contest
 from tests.analysis.drawn import marked_points, read_csv, words
 from tests.analysis.synthetic import frozen, load, merger, plan, run, runs, write
 
@@ -175,4 +176,19 @@ def test_each_variant_meets_the_baseline_with_its_own_model_and_budget(tmp_path)
         "P4 m:Mine@3 M=32": ["P4 topk@3 M=30"],
         "P8 m:Mine@3 M=8": ["P8 topk@3 M=7", "P8 unmerged"],
         "P8 m:Mine@3 M=32": ["P8 topk@3 M=30", "P8 unmerged"],
+    }
+
+
+def test_a_name_gives_the_budget_and_only_what_tells_it_from_the_others(tmp_path):
+    contest = Contest([TINY, DINO])
+    for budget, tokens, arguments in [(0.5, 9, {}), (0.4, 8, {}), (0.4, 7, {}), (0.4, 8, {"x": 1})]:
+        schedule = merger([2, 4], [99, tokens], "mine:Mine", reducer_args=arguments)
+        contest.add("all", TINY, budget, changed=0.1, search=False, **schedule)
+    assert {result.name for result in Study(load(tmp_path, contest.records([]))).results} == {
+        "Unmerged, DINOv2-S",
+        "Unmerged, ViT-Ti/16",
+        "Mine, within 50%, ViT-Ti/16",
+        "Mine, to 8 tokens, within 40%, ViT-Ti/16",
+        "Mine, to 7 tokens, within 40%, ViT-Ti/16",
+        "Mine, within 40%, x = 1, ViT-Ti/16",
     }
