@@ -15,7 +15,7 @@ from torch import Tensor
 from storage.atomic import atomic_path
 from storage.defaults import RELEASED, RELEASED_SHAPE
 from vit.cascades import Cascade
-from vit.config import Side, ViTConfig, make_config
+from vit.config import Side, Sides, ViTConfig, make_config
 from vit.descriptions import CheckpointError as CheckpointError
 from vit.descriptions import Description, Deviations, Filter, Means, parse_table
 from vit.images import BitDepth
@@ -47,7 +47,7 @@ class Checkpoint:
     # What its family mostly uses, if its own is unknown. It will do only to start fine-tuning.
     usual_preprocessing: Preprocessing | None = None
     untrained_reducers: bool = False
-    cascade: dict[str, float] | None = None  # the arguments of `as_cascade`
+    cascade: dict[str, Any] | None = None  # the arguments of `as_cascade`
 
 
 class _Versioned(Description):
@@ -71,6 +71,7 @@ class _SavedPreprocessing(Description):
 class _SavedCascade(Description):
     threshold: float
     second_pass_share: float = Field(ge=0, le=1)
+    first_size: Sides | None = None
 
 
 class _Saved(Description):
@@ -82,7 +83,7 @@ class _Saved(Description):
     cascade: _SavedCascade | None = None
 
 
-def cascade_of(model: VisionTransformer) -> dict[str, float] | None:
+def cascade_of(model: VisionTransformer) -> dict[str, Any] | None:
     if not isinstance(model, Cascade):
         return None
     return {key: getattr(model, key) for key in _SavedCascade.model_fields}

@@ -13,6 +13,7 @@ import vit
 from experiments.cli import main
 from tests.vit.helpers import images_for, tiny_model
 from vit.cascades import RISK, Cascade, allowed_changes, lowest_threshold
+from vit.trials import resize_images
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +31,10 @@ def images(model):
     return images_for(model, batch=200)
 
 
-@pytest.fixture(scope="module")
-def cascade(model, images):
-    return vit.cascade(model, images.split(50), flops_share=0.8, progress=False)
+@pytest.fixture(scope="module", params=["adaptive", "none"])
+def cascade(model, images, request):
+    batches = images.split(50)
+    return vit.cascade(model, batches, flops_share=0.8, reducer=request.param, progress=False)
 
 
 @pytest.mark.parametrize(("count", "agreement"), [(210, 0.98), (500, 0.98), (100, 0.9)])
@@ -54,9 +56,10 @@ def test_unsure_images_get_the_unmerged_logits_whatever_their_batch(model, image
     logits, repeated = cascade.forward_with_passes(images)
     assert 0 < repeated.sum() < len(images)
     assert_close(logits[repeated], model(images[repeated]), atol=1e-4, rtol=0)
-    assert_close(
-        logits[~repeated], cascade.finish(cascade.embed(images[~repeated])), atol=1e-4, rtol=0
-    )
+    first = vit.load_pretrained(model, **cascade.first_pass.model_dump())
+    assert bool(first.reducers) == (first.config.image_size == 24)
+    sure = resize_images(images[~repeated], first.config.image_shape, model)
+    assert_close(logits[~repeated], first(sure), atol=1e-4, rtol=0)
     alone = torch.cat([cascade(image[None]) for image in images[:20]])
     assert_close(alone, logits[:20], atol=1e-4, rtol=0)
     assert set(cascade.parameters()) == set(model.parameters())
@@ -67,8 +70,27 @@ def test_its_mean_cost_is_what_torch_counts_and_within_the_budget(model, images,
     # On a CPU, torch counts attention only in this form.
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         cascade(images)
-    assert counter.get_total_flops() / 2 / len(images) == pytest.approx(cascade.mean_macs, rel=5e-3)
+    assert counter.get_total_flops() / 2 / len(images) == pytest.approx(cascade.mean_macs, rel=1e-4)
     assert 0.78 < cascade.mean_macs / vit.count_macs(model) <= 0.8
+
+    each = vit.measure_macs(cascade, images.split(64)).each
+    assert each.double().mean() == pytest.approx(cascade.mean_macs)
+    for index in (each.argmin(), each.argmax()):
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            cascade(images[index, None])
+        assert counter.get_total_flops() / 2 == pytest.approx(int(each[index]), rel=1e-4)
+
+
+def test_a_lower_resolution_keeps_the_shape_of_an_oblong_image(tmp_path):
+    model = tiny_model(image_size=[16, 32])
+    images = images_for(model, batch=40)
+    gmacs = 0.7 * vit.count_macs(model) / 1e9
+    cascade = vit.cascade(model, [images], gmacs=gmacs, reducer="none", progress=False)
+    height, width = cascade.first_size
+    assert height < width < 32
+    assert cascade.mean_macs <= gmacs * 1e9
+    loaded = vit.load_pretrained(vit.save_pretrained(cascade, tmp_path))
+    assert_close(loaded(images), cascade(images))
 
 
 def test_a_promise_is_kept_on_new_images_and_said(model, images, capsys):
@@ -85,6 +107,7 @@ def test_it_is_saved_accelerated_and_taken_by_predict(cascade, images, tmp_path)
         loaded = vit.accelerate(vit.load_pretrained(source), "fp32", blocks="layers")
         assert loaded.mean_macs == cascade.mean_macs
         assert_close(loaded(-images), cascade(-images), atol=1e-3, rtol=0)
+    assert not isinstance(vit.load_pretrained(tmp_path, image_size=16), Cascade)
     assert not isinstance(vit.load_pretrained(tmp_path, reducer="none"), Cascade)
 
     Image.effect_noise((24, 24), 60).save(tmp_path / "noise.png")
@@ -104,6 +127,8 @@ def test_it_is_saved_accelerated_and_taken_by_predict(cascade, images, tmp_path)
         (40, {"agreement": 98}, "agreement = 98 is not allowed"),
         (40, {"agreement": 0.9, "flops_share": 0.5}, "not both"),
         (40, {"flops_share": 0.01}, "out of reach"),
+        (40, {"flops_share": 0.001, "reducer": "none"}, "out of reach"),
+        (40, {"flops_share": 0.8, "reducer": "ats"}, "needs fixed token counts"),
     ],
 )
 def test_bad_input_is_named(model, images, count, arguments, message):

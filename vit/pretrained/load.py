@@ -89,7 +89,9 @@ def load_pretrained(
         if gmacs is None and flops_share is None:
             model = build_model(checkpoint, adapted_config(checkpoint, settings))
             # A cascade's threshold holds only for the settings that it was chosen with.
-            if checkpoint.cascade and model.config == _own_config(checkpoint, {}):
+            # Whoever asks for no reducer means the plain model, whatever the first pass is.
+            is_kept = settings.get("reducer") != "none"
+            if checkpoint.cascade and is_kept and model.config == _own_config(checkpoint, {}):
                 return as_cascade(model, **checkpoint.cascade)
             return model
         config = adapted_config(unmerged(checkpoint), {"reducer": "adaptive"} | settings)
