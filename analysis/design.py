@@ -47,6 +47,12 @@ class Design:
         self.variants = variants
         self._ignored = {*_BOOKKEEPING, *tuned}
         self._is_one_study = len(plans) <= 1
+        self._ranked = {
+            name
+            for plan in plans
+            for grid in plan.report.ranking
+            for name in plan.grids.get(grid, [])
+        }
         stated = {name: entry for plan in plans for name, entry in plan.variants.items()}
         is_stated = len(plans) == 1 and all(variant.id in stated for variant in variants)
         if is_stated and set(tuned) == set(plans[0].report.tuned):
@@ -57,7 +63,7 @@ class Design:
                 other = by_id.get((name, variant.data.name))
                 larger = other if other and other.image_size > variant.image_size else None
                 variant.baseline = by_id.get((name, variant.dataset), larger)
-            self._find_baselines([v for v in variants if v.budget and not v.baseline])
+            self._find_baselines([v for v in variants if v.id in self._ranked and not v.baseline])
         else:
             self._complete(plans, stated)
         for variant in variants:
@@ -147,8 +153,8 @@ class Design:
         unmerged, resized = group_by(plain, model), group_by(plain, at_any_resolution)
         for variant in wanting:
             found = unmerged.get(model(variant), [])
-            # An unmerged model that has a budget stands for a lower resolution of a larger one.
-            is_cheapened = bool(variant.budget) or not variant.is_plain
+            # An unmerged model in a ranking stands for a lower resolution of a larger one.
+            is_cheapened = variant.id in self._ranked or not variant.is_plain
             if is_cheapened and found in ([], [variant]) and self._is_one_study:
                 others = resized.get(at_any_resolution(variant), [])
                 found = [other for other in others if other.image_size > variant.image_size]

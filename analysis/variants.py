@@ -190,7 +190,8 @@ class Variant:
     @property
     def is_plain(self) -> bool:
         """Whether it is an ordinary ViT, with no reducer and no budget to meet."""
-        return self.reducer == NO_REDUCER and not self.settings[SEARCH_BUDGET]
+        is_cheapened = self.settings[SEARCH_BUDGET] or self.settings[CASCADE]
+        return self.reducer == NO_REDUCER and not is_cheapened
 
     @property
     def is_frozen(self) -> bool:

@@ -57,6 +57,7 @@ def plot_tradeoff(
     for name, members in everything.groupby("legend", sort=False):
         look, is_unmerged = looks[name], members.index.isin(unmerged.index).all()
         stroke = {"linestyle": ":", "zorder": 5} if is_unmerged else {}
+        is_seen = bool((members[y] >= at_least).any())
         for _, curve in members.groupby(DATASET if is_unmerged else "model"):
             best = pareto_front(curve, x, y)
             full_model = unmerged[unmerged["model"].isin(curve["model"])].drop(
@@ -65,6 +66,7 @@ def plot_tradeoff(
             ending = full_model[_cost(full_model, x) > _cost(best, x).max()]
             thin = look.line(**stroke | {"marker": "", "linewidth": 0.9, "zorder": 2})
             lines.append((pd.concat([best, ending]), thin))
+            is_seen |= bool((ending[y] >= at_least).any())
 
             curve = curve[curve[y] >= at_least]
             is_marked = curve.index.isin(best.index) | is_unmerged | curve.get("focus", False)
@@ -75,7 +77,7 @@ def plot_tradeoff(
             marks |= style.add_intervals(ax, marked, x, y, look.colour)
             if "focus" in curve and 0 < len(in_focus := curve[curve["focus"]]) < len(members):
                 marks |= _add_rings(ax, in_focus, x, y, look)
-        if (members[y] >= at_least).any():
+        if is_seen:
             is_hollow = _is_mean(members, x).all()
             legend[str(name)] = look.symbol(**stroke, **look.hollow if is_hollow else {})
 

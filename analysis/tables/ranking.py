@@ -35,6 +35,8 @@ class _Footnotes:
 
     def counts(self, *entries: Entry) -> str:
         """Count the backbones that these entries share: once, or for each budget if they differ."""
+        if len(self._ranking.pooled) == 1:
+            return ""
         each = [self._ranking.backbones_of(budget, *entries) for budget in self._ranking.budgets]
         if len(different := set(each) - {()}) == 1:
             each = list(different)
@@ -48,7 +50,8 @@ class _Footnotes:
             names = listed(map(self._ranking.title, named), "and" if words == "only" else "or")
             notes.append(f"({letter}) {words} {names}")
         legend = f". A letter marks a mean over fewer than all: {'; '.join(notes)}" * bool(notes)
-        return f"n counts a row's backbones, for each budget if they differ{legend}"
+        note = f"n counts a row's backbones, for each budget if they differ{legend}"
+        return note * (len(self._ranking.pooled) > 1)
 
 
 def ranking_table(ranking: Ranking) -> Table:
@@ -253,10 +256,11 @@ def _rule(ranking: Ranking) -> str:
     )
     if not (shared := len(ranking.common_trials)):
         return "No method has a rank, since they have no backbone and budget in common"
-    which = f"all {shared}" if shared == len(trials) else f"the {shared} of {len(trials)}"
+    if shared == len(trials):
+        return "The rank is by mean agreement over all backbones and budgets"
     return (
-        f"The rank is by mean agreement, over {which} pairs of a backbone and a budget"
-        + " that every ranked method has" * (shared < len(trials))
+        f"The rank is by mean agreement over the {shared} of {len(trials)} pairs of a backbone and "
+        "a budget that every ranked method has"
     )
 
 

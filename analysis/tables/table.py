@@ -110,7 +110,7 @@ class Table:
         return "".join(
             [
                 f"% {text.latex(self.title)}. {text.latex(self.caption)}\n% Needs {packages}.\n",
-                "{\\footnotesize\\setlength{\\tabcolsep}{2.5pt}%\n" * is_wide,
+                "{\\footnotesize\\setlength{\\tabcolsep}{4pt}%\n" * is_wide,
                 f"\\begin{{{environment}}}{{@{{}}{self.alignment}@{{}}}}\n",
                 f"\\toprule\n{self._latex_spans()}{line(self.headings)}\\midrule\n",
                 "\\endhead\n" * is_long,

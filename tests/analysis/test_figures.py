@@ -217,3 +217,9 @@ def test_a_switch_that_is_off_is_labelled_false(report):
     records = [run(**merger(tokens=m, afterwards=on)) for m in (2, 8) for on in (False, True)]
     ax = report(records)["accuracy_vs_setting_afterwards"].figure().axes[0]
     assert [label.get_text() for label in ax.get_xticklabels()] == ["false", "true"]
+
+
+def test_a_line_that_leaves_a_close_up_is_still_in_its_key(report):
+    near = [run(70 - after, **merger(after, reducer="tome")) for after in (1, 2, 3)]
+    charts = report([run(70), *near, run(20, **merger())])
+    assert "PatchMerger" in legend(charts["accuracy_vs_flops_detail"])

@@ -145,6 +145,12 @@ def test_methods_with_nothing_in_common_get_no_rank(tmp_path):
     assert not leader_table(ranking).rows
 
 
+def test_one_backbone_needs_no_count_of_backbones(tmp_path):
+    contest = Contest([TINY])
+    contest.add("methods", TINY, 0.5, "tome", 0.1)
+    assert ranking_table(ranked(tmp_path, contest)).headings == ["#", "Method", "Agrees", "Top-1"]
+
+
 def test_fixed_schedules_land_in_the_same_rows_as_searched_ones(tmp_path):
     contest = Contest([TINY, SMALL])
     for number, backbone in enumerate((TINY, SMALL)):
@@ -159,7 +165,7 @@ def test_fixed_schedules_land_in_the_same_rows_as_searched_ones(tmp_path):
         # One size fits both budgets, and so is one variant. Its pixels are stored at that size.
         small = {"search": False, "size": 128, "fingerprint": "dd", "share": 0.32}
         record = contest.add("lower resolution", backbone, 0.5, "none", 0.3, **small)
-        contest.variants[record["variant_id"]]["baseline"] = None
+        contest.variants[record["variant_id"]] |= {"baseline": None, "budget": {}}
     rows = ranking_table(ranked(tmp_path, contest)).rows
     assert [(row[1], row[2], row[3][:4], row[5][:4]) for row in rows] == [
         ("ToMe", "2", "90.0", "90.0"),
