@@ -42,7 +42,7 @@ def _draw(ranking: Ranking, entries: list[Entry]) -> Figure:
         labels=(x_label, style.axis_label("agreement")),
         sharex=True,
     )
-    looks = _looks(entries)
+    looks = _looks({ranking.label(entry): entry for entry in entries})
     for ax, backbone in zip(axes, ranking.backbones, strict=True):
         for entry, look in reversed(looks.items()):  # The best are drawn on top.
             points = sorted(
@@ -68,11 +68,17 @@ def _draw(ranking: Ranking, entries: list[Entry]) -> Figure:
     return figure
 
 
-def _looks(entries: list[Entry]) -> dict[Entry, Look]:
+def _looks(entries: dict[str, Entry]) -> dict[Entry, Look]:
     """A cascade keeps the colour and the marker of its first pass."""
-    kinds = [{e: e.method for e in entries if e.has_mean_cost == mean} for mean in (False, True)]
-    looks = style.looks_for(kinds, {entry for entry in entries if entry.is_in_focus})
-    return {e: replace(looks[e], dashes="--") if e.has_mean_cost else looks[e] for e in entries}
+    kinds = [
+        {name: entry.method for name, entry in entries.items() if entry.has_mean_cost == is_mean}
+        for is_mean in (False, True)
+    ]
+    looks = style.looks_for(kinds, {name for name in entries if entries[name].is_in_focus})
+    return {
+        entry: replace(looks[name], dashes="--") if entry.has_mean_cost else looks[name]
+        for name, entry in entries.items()
+    }
 
 
 def _stretch(ax: Axes) -> None:
