@@ -1,4 +1,4 @@
-"""The model and the images that `show`, `predict` and `search` are given."""
+"""The model and the images that `show`, `predict`, `search` and `export` are given."""
 
 import sys
 from argparse import Namespace

@@ -88,23 +88,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_model(search)
     search.add_argument("images", type=_path, nargs="+", metavar="IMAGE_OR_FOLDER")
-    budget = search.add_mutually_exclusive_group()
-    budget.add_argument(
-        "--flops-share", type=float, metavar="S", help="of the unmerged model's cost"
-    )
-    budget.add_argument("--gmacs", type=float, metavar="G", help="for one image")
-    search.add_argument("--reducer", metavar="NAME", help="default: adaptive")
+    _add_budget(search)
     search.add_argument(
         "--trials", type=_positive, metavar="N", help="schedules to try (default: 40)"
     )
-    search.add_argument(
-        "--images",
-        dest="count",
-        type=_positive,
-        default=256,
-        metavar="N",
-        help="the most to read (default: 256)",
-    )
+    _add_image_count(search)
     search.add_argument(
         "--image-sizes",
         type=_sizes,
@@ -113,6 +101,24 @@ def build_parser() -> argparse.ArgumentParser:
     )
     search.add_argument("--seed", type=int, default=0, metavar="N")
     search.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+
+    export = command("export", "Write a model as one ONNX file, and check it in ONNX Runtime.")
+    _add_model(export)
+    export.add_argument("out", type=_path, metavar="OUT.onnx")
+    _add_budget(export)
+    export.add_argument(
+        "--check-on",
+        type=_path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="IMAGE_OR_FOLDER",
+        help="your own images, to check the file on as well as random ones",
+    )
+    _add_image_count(export)
+    export.add_argument(
+        "--int8", action="store_true", help="quantise, and report the agreement on your images"
+    )
 
     publish = command("publish", "Copy a study's finished records into one file, to commit.")
     _add_folder(publish)
@@ -161,6 +167,26 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         help="a setting of vit.load_pretrained, such as gmacs=9 or like=NAME; may be repeated",
     )
     _add_trust(parser)
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    budget = parser.add_mutually_exclusive_group()
+    budget.add_argument(
+        "--flops-share", type=float, metavar="S", help="of the unmerged model's cost"
+    )
+    budget.add_argument("--gmacs", type=float, metavar="G", help="for one image")
+    parser.add_argument("--reducer", metavar="NAME", help="default with a budget: adaptive")
+
+
+def _add_image_count(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--images",
+        dest="count",
+        type=_positive,
+        default=256,
+        metavar="N",
+        help="the most to read (default: 256)",
+    )
 
 
 def _add_trust(parser: argparse.ArgumentParser) -> None:
