@@ -36,6 +36,7 @@ DEFAULT_SCHEDULES: dict[str, Profile | str] = {
     "mctf": Profile(slope=2.0, bend=0.55, gap=1),
     "topk": Profile(slope=2.0, bend=-0.2, gap=1),
     "evit": Profile(slope=2.0, bend=-0.2, gap=1),
+    "ats": Profile(slope=1.0, bend=0.0),
     "tofu": "geometric",
     "tome": "tapering",
     "atc": "tapering",

@@ -156,7 +156,7 @@ def _trimmed(reduction: Reduction, reducer: Reducer) -> tuple[Reduction, list[in
         raise ValueError(
             f"{reducer.name} kept {wrong[0]} tokens of an image, and not 1..{reducer.num_tokens}"
         )
-    order = (mass == 0).argsort(dim=1, stable=True)[:, : max(counts, default=1)]
+    order = (mass == 0).byte().argsort(dim=1, stable=True)[:, : max(counts, default=1)]
     mass = mass.gather(1, order)
     is_real = mass != 0
 
