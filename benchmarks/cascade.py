@@ -1,4 +1,7 @@
-"""What `vit.cascade` costs and keeps on new images, beside one merged pass of the same cost."""
+"""What a cascade with a promise costs and keeps on new images, beside one merged pass.
+
+A cascade with a budget is measured by a study, with `cascade = true`.
+"""
 
 import argparse
 import random
@@ -19,14 +22,13 @@ def main() -> None:
     parser.add_argument("score", type=Path, help="a folder of other images")
     parser.add_argument("--model", default=TINY)
     parser.add_argument("--count", type=int, default=500, help="of the images to choose on")
-    parser.add_argument("--agreement", type=float)
-    parser.add_argument("--flops-share", type=float)
+    parser.add_argument("--agreement", type=float, default=0.98)
     arguments = parser.parse_args()
 
     unmerged = vit.accelerate(vit.load_pretrained(arguments.model))
     files = random.Random(0).sample(files_under(arguments.images), arguments.count)
     batches = pixels(files, unmerged).split(BATCH_SIZE)
-    cascade = vit.cascade(unmerged, batches, arguments.agreement, flops_share=arguments.flops_share)
+    cascade = vit.cascade(unmerged, batches, arguments.agreement)
     whole = vit.count_macs(unmerged)
     fixed = vit.accelerate(vit.load_pretrained(unmerged, flops_share=cascade.mean_macs / whole))
 

@@ -78,6 +78,7 @@ RELEASED: dict[str, Table] = {
         "search_trials": 40,
         "search_images": 256,
         "search_sizes": [],
+        "cascade": False,
     },
     "fit": {"images": 0, "steps": 100, "batch_size": 16, "lr": 0.02},
     "train": {

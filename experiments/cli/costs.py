@@ -14,6 +14,7 @@ from experiments.planning.user_code import search_in
 from experiments.settings.study import load_study
 from experiments.settings.tables import RunSettings, RuntimeSettings
 from experiments.store.folders import StudyFolder
+from experiments.store.published import variant_key
 from experiments.store.records import Record, what_changed, write_records
 from experiments.training.throughput import machine_is_busy, time_variants
 from vit.reducers.registry import MissingReducer, require_supplied
@@ -54,8 +55,11 @@ def throughput_command(arguments: Namespace) -> int:
         ) from error
     except SettingError as error:
         raise UserError(f"{folder.plan_file}: {error}") from error
+    needs = "a run that has ended and, if it was trained and varies by image, that run's weights"
     if not timings:
-        raise UserError(f"no search in {folder.path} has ended, so there is no model to time yet")
+        raise UserError(f"there is no model to time in {folder.path} yet. Each needs {needs}.")
+    if left_out := set(map(variant_key, costs)) - set(map(variant_key, timings)):
+        print(f"Left out {len(left_out)} of the variants. Each needs {needs}.")
     with folder.locked():
         report(folder.path, folder.report_folder)
     print(describe_timings(timings, plan))

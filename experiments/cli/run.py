@@ -9,11 +9,13 @@ from pathlib import Path
 from tabulate import tabulate
 from tqdm import tqdm
 
+from experiments.atomic import write_atomically
 from experiments.errors import INTERRUPTED, OK
 from experiments.launch.local import LocalPool, Tally
 from experiments.launch.preparation import open_study, recorded_states
 from experiments.launch.slots import local_slots
 from experiments.launch.snapshot import take_snapshot
+from experiments.planning.job import cost_varies
 from experiments.planning.plan import Plan, Run, make_plan
 from experiments.settings.study import StudyFile, load_study
 from experiments.slurm.cluster import load_cluster
@@ -48,6 +50,7 @@ def _run_here(study: StudyFile, folder: StudyFolder, arguments: Namespace) -> in
         return INTERRUPTED
     if not queued:
         folder.remove_shared_activations()
+    _note_jobs(plan, folder)
     _time(plan, folder)
 
     found = len(plan.runs) - tally.trained - len(tally.failed) - queued
@@ -75,6 +78,13 @@ def _train(plan: Plan, folder: StudyFolder, arguments: Namespace) -> tuple[Tally
     slots = local_slots([run.variant.settings.runtime for run in pending], len(slots))
     print(f"Training {len(pending)} of {len(plan.runs)} runs, {len(slots)} at a time.", flush=True)
     return LocalPool(plan, pending, folder, snapshot).run(slots), queued
+
+
+def _note_jobs(plan: Plan, folder: StudyFolder) -> None:
+    """Say where the weights and images are, for the variants that are timed with real ones."""
+    for run in plan.runs:
+        if cost_varies(run.variant.settings, run.variant.config):
+            write_atomically(folder.run(run.id).job_file, plan.job(run).to_json())
 
 
 def _time(plan: Plan, folder: StudyFolder) -> None:
@@ -106,6 +116,7 @@ def _run_on_slurm(study: StudyFile, folder: StudyFolder, arguments: Namespace) -
         return OK
 
     sent = submitter.submit(fresh=arguments.fresh, reuse_published=arguments.reuse_published)
+    _note_jobs(plan, folder)
     done = len(plan.runs) - sent.new - sent.under_way
     summary = f"Runs: {sent.new:,} submitted, {sent.under_way:,} already under way, {done:,} done."
     if sent.new or sent.under_way:

@@ -39,7 +39,7 @@ def design_record(
         budget = {name: value for name in BUDGET_KEYS if (value := getattr(asked, name))}
         entries[variant.id] = {
             "varied": varied,
-            "budget": {} if variant.is_plain else budget,
+            "budget": {} if variant.is_plain and not asked.search else budget,
             "baseline": variant.baseline and variant.baseline.id,
         }
     return entries

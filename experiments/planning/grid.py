@@ -18,13 +18,15 @@ from experiments.settings.tables import (
     RunSettings,
     published_name,
 )
+from vit import cascades
 from vit.budget import within_budget
 from vit.config import ViTConfig
 from vit.cost import estimate_cost
 from vit.limits import check_image
 from vit.patches import grid_shape
 from vit.reducers.base import Reducer
-from vit.reducers.stages import REDUCTION_KEYS, first_reducer, takes_softmax_axis
+from vit.reducers.registry import reducer_class
+from vit.reducers.stages import REDUCER_KEYS, REDUCTION_KEYS, first_reducer, takes_softmax_axis
 from vit.schedule_search import first_trial
 from vit.validation import ImpossibleModel, SettingError
 
@@ -103,11 +105,20 @@ def _applicable(values: dict[str, Any], own: Axes, study: StudyFile) -> dict[str
         if not any(f"model.{key}" in values for key in BUDGET_KEYS):
             others_merge |= any(f"model.{key}" in axes for key in BUDGET_KEYS for axes in grids)
         forgotten = any(map(_is_reducer_key, own)) or not others_merge
+        if "model.reducer" in values and _lowers_resolution(values):
+            unused = tuple(f"model.{key}" for key in (*REDUCER_KEYS, "hold_budget"))
+            return {key: value for key, value in values.items() if not key.startswith(unused)}
         if "model.reducer" in values or not forgotten:
             return {key: value for key, value in values.items() if not _is_reducer_key(key)}
     elif isinstance(reducer, str) and not takes_softmax_axis(reducer):
         return {key: value for key, value in values.items() if key != "model.softmax_over"}
     return values
+
+
+def _lowers_resolution(values: dict[str, Any]) -> bool:
+    """With no reducer, a search or a cascade meets its budget by the image size alone."""
+    has_budget = any(f"model.{key}" in values for key in BUDGET_KEYS)
+    return has_budget and bool(values.get("model.search") or values.get("model.cascade"))
 
 
 def _label(choice: dict[str, Any]) -> str:
@@ -135,6 +146,7 @@ def _validated(values: dict[str, Any]) -> RunSettings:
     if has_budget := any(f"model.{key}" in values for key in BUDGET_KEYS):
         values = {"model.reducer": "adaptive"} | values
     settings = RunSettings.from_tables(_nested(with_checkpoint_defaults(values, has_budget)))
+    settings = _with_implied_search(settings)
     _check_combination(settings, values)
     for size in settings.eval.sizes:
         try:
@@ -160,13 +172,40 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     return tables
 
 
+def _with_implied_search(settings: RunSettings) -> RunSettings:
+    """A cascade is found on training images, and so is the budget of a reducer that varies."""
+    model = settings.model
+    if model.cascade:
+        _check_search(settings, "cascade = true")
+        if not settings.config().num_classes or settings.eval.probe == "knn":
+            raise ImpossibleModel(
+                "cascade = true needs a model with classes, to tell where it is unsure, and "
+                'eval.probe = "knn" scores only features'
+            )
+        if model.search_images < cascades.FEWEST_IMAGES:
+            raise SettingError(
+                f"cascade = true needs search_images of at least {cascades.FEWEST_IMAGES}"
+            )
+        model = model.with_defaults("search_trials", "search_sizes")
+        return replace(settings, model=model).with_model(search=True)
+    if model.search:
+        _check_search(settings, "search = true")
+    elif model.has_budget and _varies_by_image(model.reducer):
+        _check_search(settings, f"a budget for reducer {model.reducer!r}")
+        sizes = [settings.data.image_size]
+        return settings.with_model(search=True, search_trials=1, search_sizes=sizes)
+    return settings
+
+
+def _varies_by_image(reducer: str) -> bool:
+    return reducer != "none" and getattr(reducer_class(reducer), "varies_by_image", False)
+
+
 def _check_combination(settings: RunSettings, stated: dict[str, Any]) -> None:
     """Refuse a setting that needs another one, such as pretrained weights."""
     train, model = settings.train, settings.model
-    if model.afterwards and model.reducer == "none":
+    if model.afterwards and model.reducer == "none" and not model.search:
         raise SettingError('afterwards = true needs a reducer, such as "adaptive", or gmacs')
-    if model.search:
-        _check_search(settings)
     if train.teacher and "train.distill" not in stated:
         raise SettingError("train.teacher needs train.distill, its share of the loss")
     if train.distill and train.epochs and not (train.teacher or model.pretrained):
@@ -184,22 +223,23 @@ def _check_combination(settings: RunSettings, stated: dict[str, Any]) -> None:
             raise SettingError("[fit] needs fit.images, the number of images to fit on")
 
 
-def _check_search(settings: RunSettings) -> None:
+def _check_search(settings: RunSettings, asked: str) -> None:
+    """`asked` names the setting that calls for the search."""
     model = settings.model
     if not model.has_budget or model.merge_after or model.merge_tokens:
         raise SettingError(
-            "search = true chooses merge_after and merge_tokens, so give it only a budget: gmacs "
-            "or flops_share"
+            f"{asked} chooses merge_after and merge_tokens, so give it only a budget: gmacs or "
+            "flops_share"
         )
     if not (model.afterwards if settings.train.epochs else model.pretrained):
         raise SettingError(
-            "search = true needs weights that are trained already. Set afterwards = true to search "
+            f"{asked} needs weights that are trained already. Set afterwards = true to apply it "
             "after the training, or train.epochs = 0 with pretrained weights."
         )
     if settings.eval.sizes:
         raise SettingError(
-            "search = true chooses the image size, and takes no eval.sizes. Set eval.sizes = [] in "
-            "its grid, or put the schedule that it found in a grid of its own."
+            f"{asked} chooses its settings for one image size, and takes no eval.sizes. Set "
+            "eval.sizes = [] in its grid."
         )
 
 
@@ -209,14 +249,18 @@ def resolved(
     """Put its schedule in place of a budget, and reset the settings that have nothing to act on.
 
     So all the ways to ask for one computation give the same settings, and the same id. The model
-    that is returned with them is, for a search, the one that it tries first.
+    that is returned with them is, for a search or a cascade, the one that it tries first.
     """
     model, train = settings.model, settings.train
     config = settings.config(channels, classes)
     if model.search:
         budget = model.gmacs, model.flops_share
-        config = first_trial(config, *budget, model.search_sizes or None)
-        settings = settings.with_model(hold_budget=True, search_sizes=sorted({*model.search_sizes}))
+        if model.cascade:
+            config = cascades.first_passes(config, *budget)[0]
+        else:
+            config = first_trial(config, *budget, model.search_sizes or None)
+        sizes = sorted({*model.search_sizes})
+        settings = settings.with_model(hold_budget=model.reducer != "none", search_sizes=sizes)
     else:
         settings = replace(settings, model=model.with_defaults(*SEARCH_KEYS))
     if model.has_budget and not model.search:

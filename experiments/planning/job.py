@@ -11,7 +11,7 @@ from experiments.planning.pretrained import Weights
 from experiments.settings.tables import RunSettings
 from vit.config import ViTConfig
 from vit.cost import estimate_cost
-from vit.reducers.stages import token_counts
+from vit.reducers.stages import first_reducer, token_counts
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,12 @@ class Job:
 
 
 _JOB = TypeAdapter(Job)
+
+
+def cost_varies(settings: RunSettings, config: ViTConfig) -> bool:
+    """Whether a variant's cost varies by image. `config` is its model, with a schedule."""
+    reducer = first_reducer(config)
+    return settings.model.cascade or (reducer is not None and reducer.varies_by_image)
 
 
 def variant_fields(

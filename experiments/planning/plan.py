@@ -31,6 +31,7 @@ from experiments.settings.study import StudyFile
 from experiments.settings.tables import DataSettings, FitSettings, RunSettings
 from experiments.store.records import Record, new_record
 from storage.defaults import changed
+from vit import cascades
 from vit.config import ViTConfig
 from vit.cost import Cost, estimate_cost
 from vit.schedule_search import FEWEST_IMAGES
@@ -40,6 +41,7 @@ Log = Callable[[str], None]
 # Raise this when code that no probe sees, such as the data's pipeline, comes to compute something
 # else. Then rerun the records.
 RECIPE_VERSION = 1
+CASCADE_PASSES = 5  # Its first passes and the unmerged model together cost about this many of one.
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,8 @@ class PlannedVariant:
         trained = 0 if self.parent else train.steps(images) * min(images, train.batch_size)
         passes = 3 * trained + images * (self.settings.eval.probe == "knn") + self.info.eval_images
         if (model := self.settings.model).search:
-            passes += model.search_trials * min(images, model.search_images)
+            trials = CASCADE_PASSES if model.cascade else model.search_trials
+            passes += trials * min(images, model.search_images)
         teaching = estimate_cost(self.teacher_config).macs * trained if self.teacher_config else 0
         return self.cost.macs * passes + teaching
 
@@ -108,8 +111,9 @@ class PlannedVariant:
         fields = variant_fields(self.id, self.settings, self.info, self.config)
         if self.settings.model.search:  # Only its runs know the schedule.
             fields["token_counts"] = None
-        if precision := self.settings.runtime.auto_precision:  # `throughput` has no study file.
-            fields["auto_precision"] = precision
+        for key in ("auto_precision", "throughput_batches"):  # `throughput` has no study file.
+            if value := getattr(self.settings.runtime, key):
+                fields[key] = value
         return new_record("cost", **fields)
 
     @cached_property
@@ -216,9 +220,10 @@ def make_plan(study: StudyFile, *, dry: bool = False, log: Log = print) -> Plan:
             classes = checked_head_size(weights.checkpoint, settings, info, data)
         try:
             settings, config = resolved(settings, info.channels, classes)
-            if settings.model.search and info.train_images < FEWEST_IMAGES:
+            fewest = cascades.FEWEST_IMAGES if settings.model.cascade else FEWEST_IMAGES
+            if settings.model.search and info.train_images < fewest:
                 raise ValueError(
-                    f"the search needs {FEWEST_IMAGES} training images, and the data has "
+                    f"the search needs {fewest} training images, and the data has "
                     f"{info.train_images}"
                 )
         except ValueError as error:

@@ -103,7 +103,9 @@ def _read(weights: Weights) -> tuple[Checkpoint, str]:
 def _read_version(source: str, modified: int, **facts: Any) -> tuple[Checkpoint, str]:
     checkpoint = read_checkpoint(source, **facts)
     if checkpoint.cascade:
-        raise CheckpointError(f"{source} is a cascade, which a study cannot run")
+        raise CheckpointError(
+            f"{source} is a cascade. Name the model that it was made from, and set cascade = true."
+        )
     return checkpoint, _digest(checkpoint)
 
 

@@ -25,6 +25,7 @@ from experiments.settings.tables import RunSettings, TrainSettings
 from experiments.training.objective import Objective
 from experiments.training.optimizer import optimizer_for, update
 from storage.defaults import without_fitted_name
+from vit.cascades import NEVER, as_cascade, margins
 from vit.reducers.registry import REDUCERS, init_parameters, reducer_class
 from vit.teacher import Teacher
 
@@ -121,6 +122,8 @@ def behaviour_of(settings: RunSettings, teacher: Weights | None) -> dict[str, An
     # Older records of the fitted PatchMerger have the probes of its other spelling.
     for spelling in (without_fitted_name(values), values):
         probes |= probes_of(spelling, not model.pretrained, is_fitted=bool(settings.fit.images))
+    if model.cascade:
+        probes["the cascade"] = _measure(_both_passes, "the cascade", {})
     if (train := settings.train).epochs:
         probes |= training_probe(train.optimizer, train.schedule, 0.4 if train.distill else 0.0)
     return {"probes": probes}
@@ -258,6 +261,14 @@ def _passes(model: vit.VisionTransformer) -> list[Tensor]:
         _summary(p.grad, name) for name, p in model.named_parameters() if p.grad is not None
     ]
     return [*results, loss, torch.stack(gradients).sum()]
+
+
+def _both_passes(model: vit.VisionTransformer) -> list[Tensor]:
+    """A cascade's margins, and its outputs with the second pass for no image and for all."""
+    _set_weights(model)
+    images = _images(model.eval())
+    first, second = (as_cascade(model, threshold, 0.0, 8)(images) for threshold in (NEVER, 1.0))
+    return [_summary(each) for each in (margins(first, "single_label"), first, second)]
 
 
 @cache  # `_measure_once` must be given the same function each time.

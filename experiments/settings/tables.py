@@ -31,7 +31,7 @@ FASHION_ITEM_SIZE = 28
 DEFAULT_HOLDOUT = 0.2
 DEFAULT_MAX_PIXELS = 120_000_000
 BUDGET_KEYS = ("gmacs", "flops_share")
-SEARCH_KEYS = ("search", "search_trials", "search_images", "search_sizes")
+SEARCH_KEYS = ("search", "search_trials", "search_images", "search_sizes", "cascade")
 # These mean nothing without a reducer.
 MERGING_KEYS = (*REDUCER_KEYS, *BUDGET_KEYS, "hold_budget", "afterwards", *SEARCH_KEYS)
 WEIGHTS_FACTS = ("pretrained_size", "like", "mean", "std")  # what the weights' files may not say
@@ -196,13 +196,19 @@ class ModelSection(ModelSettings, Section):
     training."""
     search: bool = False
     """Find the token counts and the image size that keep the outputs best within the budget, on
-    training images. It needs trained weights: `pretrained` with no epochs, or `afterwards`."""
+    training images. It needs trained weights: `pretrained` with no epochs, or `afterwards`. With
+    `reducer = "none"`, it finds the largest image size within the budget."""
     search_trials: PositiveInt = DEFAULT_TRIALS
     """The most schedules that the search tries."""
     search_images: int = Field(default=256, ge=FEWEST_IMAGES, le=MOST_IMAGES)
-    """The training images that it reads. A quarter of them only measure the result."""
+    """The training images that a search or a cascade reads. In a search, a quarter of them only
+    measure the result."""
     search_sizes: list[Annotated[int, Field(gt=0, le=LARGEST_SIDE)]] = Field(default=[])
     """The image sizes that it tries. By default, `data.image_size` and some lower ones."""
+    cascade: bool = False
+    """Make a cheap pass, and repeat the unsure images unmerged. The budget is then a mean cost, and
+    the first pass and the threshold are chosen on training images. With `reducer = "none"`, the
+    first pass is a lower resolution. It needs trained weights, as `search` does."""
 
     @property
     def has_budget(self) -> bool:
@@ -332,6 +338,9 @@ class RuntimeSettings(Section):
     """Write TensorBoard events in each run's folder."""
     throughput: bool = True
     """Time each variant once a local study has trained."""
+    throughput_batches: list[Annotated[int, Field(gt=0, le=65536)]] = []
+    """The batch sizes to time, with a record for each. By default 128 on a GPU. On a CPU it is 64,
+    or 8 if a variant costs over 1 GMAC."""
 
 
 @dataclass(frozen=True)

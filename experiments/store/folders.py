@@ -47,6 +47,10 @@ class RunFolder:
         return self.path / "log.txt"
 
     @property
+    def job_file(self) -> Path:
+        return self.path / "job.json"
+
+    @property
     def study(self) -> "StudyFolder":
         return StudyFolder(self.path.parent.parent)
 

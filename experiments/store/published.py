@@ -102,7 +102,8 @@ def _of_kind(kind: str, records: list[Record]) -> list[Record]:
 
 def timing_key(timing: Record) -> tuple[object, ...]:
     """Two throughput records with the same key measure the same thing, in the same way."""
-    subject = (timing[key] for key in ("variant_id", "data_fingerprint", "hardware", "threads"))
+    keys = ("variant_id", "data_fingerprint", "hardware", "threads", "batch_size")
+    subject = (timing[key] for key in keys)
     path = {"blocks": "layers"} | timing.get("path", {})  # The first records had no other kind.
     return (*subject, *sorted(path.items()))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,14 +18,15 @@ from experiments.planning.job import Job
 from experiments.store.records import pack, pack_classes
 from experiments.training.start import loader_options
 from experiments.training.world import World, reseed
-from vit.cost import estimate_cost
+from vit.cascades import Cascade
+from vit.cost import estimate_cost, measuring_macs
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.07
 _LEAST_SHARE = 1e-6  # for a class with no neighbour, so that the loss stays finite
 
-# From a batch's outputs and labels to what is kept of each image.
-Columns = Callable[[Tensor, Tensor], tuple[Tensor, ...]]
+# From a batch's images and labels to what is kept of each image, by name.
+Columns = Callable[[Tensor, Tensor], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Scores:
     predictions: NDArray[np.int64]
     labels: NDArray[np.int64]
     losses: NDArray[np.float32]
+    costs: dict[str, NDArray[Any]] = field(default_factory=dict)  # if they vary by image
 
     @property
     def top1(self) -> float:
@@ -59,18 +61,29 @@ class Scores:
 
     def fields(self, model: vit.VisionTransformer, with_predictions: bool) -> dict[str, Any]:
         """An entry of a record's `evaluations`."""
-        is_own = (self.size, self.size) == model.config.image_shape
         return {
             "size": self.size,
-            "macs": estimate_cost(model.config).macs
-            if is_own
-            else vit.count_macs(model, self.size),
+            **self._cost_fields(model),
             "images": len(self.labels),
             **self.metrics,
             "correct": pack(np.packbits(self.predictions == self.labels).tobytes()),
             "labels": pack_classes(self.labels),
             "predictions": pack_classes(self.predictions) if with_predictions else None,
         }
+
+    def _cost_fields(self, model: vit.VisionTransformer) -> dict[str, float]:
+        if not self.costs:
+            is_own = (self.size, self.size) == model.config.image_shape
+            macs = estimate_cost(model.config).macs if is_own else vit.count_macs(model, self.size)
+            return {"macs": macs}
+        fields: dict[str, float] = {
+            "macs": round(self.costs["each"].mean()),
+            "macs_std": round(self.costs["each"].std()),
+            "padded_macs": round(self.costs["padded"].mean()),
+        }
+        if "second_pass" in self.costs:
+            fields["second_pass_share"] = round(float(self.costs["second_pass"].mean()), 6)
+        return fields
 
 
 @torch.no_grad()
@@ -90,7 +103,7 @@ def evaluate(
     batch_size = settings.runtime.micro_batch_size or -(-settings.train.batch_size // world.size)
     options = loader_options(job, model, world.device)
 
-    def over(split: Split, images: int, columns: Columns) -> list[NDArray[Any]]:
+    def over(split: Split, images: int, columns: Columns) -> dict[str, NDArray[Any]]:
         """Each column, for all of a split's images in their order."""
         share, parts = world.share(images), []
         batches = eval_batches(
@@ -105,24 +118,46 @@ def evaluate(
         for number in range(math.ceil(images / world.size / batch_size)):
             if batch := next(batches, None):
                 reseed(job.seed, world.device, "evaluation", share[number * batch_size])
-                parts.append(columns(outputs(batch.images), batch.targets))
+                parts.append(columns(batch.images, batch.targets))
             tick()
-        own = [[column.cpu().numpy() for column in part] for part in parts]
+        own = [{name: column.cpu().numpy() for name, column in part.items()} for part in parts]
         rows = [part for rank in world.gather(own) for part in rank]
-        return [np.concatenate(column) for column in zip(*rows, strict=True)]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
     model.eval()
     classify: Callable[[Tensor], Tensor] = nn.Identity()
     if settings.eval.probe == "knn":
-        known = over("train", info.train_images, lambda features, labels: (features, labels))
-        features, labels = (torch.from_numpy(column).to(world.device) for column in known)
+        known = over("train", info.train_images, lambda x, y: {"features": outputs(x), "labels": y})
+        features, labels = (torch.from_numpy(column).to(world.device) for column in known.values())
         classify = knn(features, labels, info.num_classes)
 
-    def scored(output: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+    def scored(images: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        output, costs = _with_costs(model, outputs, images)
         logits = classify(output)
-        return logits.argmax(dim=1), labels, F.cross_entropy(logits, labels, reduction="none")
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        return {"predictions": logits.argmax(dim=1), "labels": labels, "losses": losses, **costs}
 
-    return Scores(size, *over("eval", info.eval_images, scored))
+    columns = over("eval", info.eval_images, scored)
+    results = columns.pop("predictions"), columns.pop("labels"), columns.pop("losses")
+    return Scores(size, *results, costs=columns)
+
+
+def _with_costs(
+    model: vit.VisionTransformer, outputs: Callable[[Tensor], Tensor], images: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The outputs and, if the model's work varies by image, what each image cost."""
+    is_cascade = isinstance(model, Cascade)
+    if not (is_cascade or any(each.varies_by_image for each in model.reducers.values())):
+        return outputs(images), {}
+    costs = {}
+    with measuring_macs(model) as meter:
+        if isinstance(model, Cascade):
+            output, costs["second_pass"] = model.forward_with_passes(images)
+        else:
+            output = outputs(images)
+            if not meter.passes:  # The meter counts logits, and these were a classifier's features.
+                model(images)
+    return output, costs | {"each": meter.each, "padded": meter.padded}
 
 
 def knn(features: Tensor, labels: Tensor, num_classes: int) -> Callable[[Tensor], Tensor]:

@@ -164,19 +164,23 @@ def _take_weights(model: vit.VisionTransformer, parent: RunFolder, world: World)
 def _record(job: Job, trainer: Trainer, scores: list[Scores], search_seconds: float) -> Record:
     model, history, world, settings = trainer.model, trainer.history, trainer.world, job.settings
     revision = job.weights and job.weights.revision
+    variant = variant_fields(job.variant_id, settings, job.data.info, model.config)
+    evaluations = [s.fields(model, settings.eval.predictions) for s in scores]
+    if scores and scores[0].costs:
+        variant["macs"] = evaluations[0]["macs"]
     return new_record(
         "run",
         study=job.study,
         run_id=job.run_id,
         seed=job.seed,
         status="done" if scores else "diverged",
-        **variant_fields(job.variant_id, settings, job.data.info, model.config),
+        **variant,
         behaviour=behaviour_of(settings, job.teacher),
         steps=history.step,
         seconds=round(search_seconds + trainer.seconds, 2),
         resumed_from_steps=history.resumed_from_steps,
         curves=history.curves,
-        evaluations=[s.fields(model, settings.eval.predictions) for s in scores],
+        evaluations=evaluations,
         provenance={
             "commit": code_commit(),
             "versions": versions(),

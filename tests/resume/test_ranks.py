@@ -64,6 +64,19 @@ def test_ranks_resume_exactly_after_one_is_stopped_killed_or_fails(
     assert run.failure() is None
 
 
+def test_ranks_measure_a_cascade_as_one_process_does(tmp_path, start_ranks, processes, run):
+    grid = "[[grid]]\nflops_share = 0.8\nafterwards = true\ncascade = true\nreducer = 'none'"
+    plan = plan_of(write_study(tmp_path, grid), "search_images=32", "train.max_steps=3")
+    job = plan.job(plan.runs[0])
+    assert list(map(outcome, start_ranks(job, run))) == ["trained"] * 2
+    alone = run.sibling("alone")  # It takes the weights that the ranks trained.
+    assert outcome(processes.attempt(job, alone)) == "trained"
+    (ours,), (theirs,) = (each.record()["evaluations"] for each in (run, alone))
+    assert 0 < ours["second_pass_share"] < 1
+    for key in ("macs", "macs_std", "padded_macs", "second_pass_share", "correct"):
+        assert ours[key] == theirs[key]
+
+
 def test_ranks_search_together(tmp_path, start_ranks, run):
     grid = "[[grid]]\nflops_share = 0.6\nafterwards = true\nsearch = true\nsearch_trials = 3"
     plan = plan_of(write_study(tmp_path, grid), "search_images=8", "train.max_steps=3")
