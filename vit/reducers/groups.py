@@ -1,5 +1,7 @@
 """Merge tokens that each belong to exactly one group. `groups` (B, N) holds their outputs."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -57,3 +59,11 @@ def image_indices(batch: Tensor) -> Tensor:
 def rows(matrices: Tensor, indices: Tensor) -> Tensor:
     """(B, N, K) and (B, M) to (B, M, K). Whole rows copy much faster than `gather`'s numbers."""
     return matrices[image_indices(matrices), indices]
+
+
+def row_picker(matrices: Tensor) -> Callable[[Tensor], Tensor]:
+    """`rows`, for contiguous matrices that are picked from several times. It copies faster."""
+    batch, count, _ = matrices.shape
+    stacked = matrices.flatten(0, 1)
+    firsts = torch.arange(0, batch * count, count, device=matrices.device)[:, None]
+    return lambda indices: F.embedding(indices + firsts, stacked)
