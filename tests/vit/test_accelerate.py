@@ -197,7 +197,7 @@ def test_distributed_training_gets_every_gradient(tmp_path, settings):
         ({}, {"attention": "flash"}, "attention = 'flash'"),
         ({}, {"compile": "yes"}, "compile = 'yes'"),
         ({}, {"blocks": "cuda"}, "blocks = 'cuda'"),
-        ({}, {"blocks": "native", "precision": "bf16"}, "runs on a CPU, in fp32"),
+        ({}, {"blocks": "native", "precision": "bf16"}, "in bf16 needs heads .* 32 divides"),
         ({}, {"blocks": "native", "compile": True}, "cannot be compiled"),
         ({"has_onednn": False}, {"products": "onednn"}, "needs a model on an x86 CPU"),
         (

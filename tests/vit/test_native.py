@@ -11,12 +11,17 @@ from torch import nn
 from torch.testing import assert_close
 
 import vit
-from tests.vit.helpers import CAN_BUILD, MERGED, STUDY_STYLE, images_for, tiny_model
+from tests.vit.helpers import CAN_BUILD, MERGED, STUDY_STYLE, images_for, tiny_config, tiny_model
 from vit.block import Block
 from vit.fast import hardware
+from vit.fast.accelerate import choose_path
 from vit.fast.native import library
 
 pytestmark = pytest.mark.skipif(not CAN_BUILD, reason="needs AVX2 and g++")
+needs_bf16 = pytest.mark.skipif(
+    not hardware.has_native_bf16(torch.device("cpu")) or library.lanes_for(16) < 16,
+    reason="needs AVX-512 bf16",
+)
 
 
 def native_and_exact(**settings):
@@ -104,6 +109,66 @@ def test_its_halves_match_with_masses_keys_and_importance(importance, shape):
     )
     for actual, expected in zip(*results, strict=True):
         assert (actual - expected).norm() <= 1e-5 * expected.norm()
+
+
+def inferred(block, tokens, mass):
+    """The whole block, its first tokens alone, and its halves with what a reducer is shown."""
+    tokens, mass = (each.to(block.norm1.weight) for each in (tokens, mass))
+    results = [block(tokens) - tokens, block(tokens, mass, queries=2) - tokens[:, :2]]
+
+    def halve(halfway, attended):
+        results.extend(attended)
+        return halfway[:, ::2]
+
+    for importance in (True, "all"):
+        results.append(block(tokens, mass, merge=merging_by(halve, importance)) - tokens[:, ::2])
+    return results
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=needs_bf16)])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 33), (19, 8), (5, 17), (3, 145)], ids=str)
+@pytest.mark.parametrize("threads", [1, 2])
+@torch.no_grad()
+def test_inference_matches_double_precision(monkeypatch, precision, shape, threads):
+    plain = tiny_model(width=96, heads=3, mlp_ratio=7 / 3, layer_scale=0.5)
+    fast = vit.accelerate(copy.deepcopy(plain), precision, blocks="native").blocks[0]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: min(threads, shape[0]))
+    monkeypatch.setattr(type(fast), "attend", None)  # Going layer by layer would fail.
+    tokens, mass = torch.randn(*shape, 96), 0.1 + 9 * torch.rand(shape)
+    mass[:, 3::4] = 0
+    results = inferred(fast, tokens, mass)
+    for actual, due in zip(results, inferred(plain.double().blocks[0], tokens, mass), strict=True):
+        assert (actual - due).norm() <= {"fp32": 1e-5, "bf16": 1e-2}[precision] * due.norm()
+    keys, importance = results[3:5]
+    assert keys.dtype == fast.execution_path.dtype
+    assert torch.equal(importance == 0, mass == 0)
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("gradients", "threads", "by_layers"), [(False, 3, False), (False, 4, True), (True, 1, True)]
+)
+def test_in_bf16_it_leaves_gradients_and_idle_threads_to_onednn(
+    monkeypatch, gradients, threads, by_layers
+):
+    plain = tiny_model(heads=1)
+    fast = vit.accelerate(copy.deepcopy(plain), "bf16", blocks="native")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    with torch.set_grad_enabled(gradients), torch.autograd.profiler.profile() as profile:
+        logits = fast(images_for(fast, batch=3))
+    assert_close(logits, plain(images_for(plain)), atol=0.02, rtol=0)
+    names = [event.name for event in profile.function_events]
+    assert (names.count("aten::layer_norm") > 1) == by_layers
+
+
+@needs_bf16
+@torch.no_grad()
+def test_in_bf16_weights_are_never_stale():
+    model = vit.accelerate(tiny_model(heads=1), "bf16", blocks="native")
+    images = images_for(model, batch=torch.get_num_threads())
+    before = model(images)
+    model.blocks[0].mlp.fc1.weight.data[5].neg_()
+    assert not torch.equal(model(images), before)
 
 
 def test_a_reducer_may_leave_no_tokens():
@@ -211,6 +276,17 @@ def test_weights_of_the_wrong_shape_get_torchs_error():
 def test_it_is_chosen_for_small_models_in_fp32(monkeypatch, bf16, settings, arguments, blocks):
     monkeypatch.setattr(hardware, "has_native_bf16", lambda device: bf16)
     assert vit.accelerate(tiny_model(**settings), **arguments).execution_path.blocks == blocks
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("intel", "width", "blocks"),
+    [(False, 768, "native"), (False, 1024, "layers"), (True, 64, "layers")],
+)
+def test_in_bf16_it_is_chosen_up_to_vit_b_but_not_on_intel(monkeypatch, intel, width, blocks):
+    monkeypatch.setattr(hardware, "is_intel_cpu", lambda: intel)
+    path = choose_path(torch.device("cpu"), tiny_config(width=width))
+    assert (path.precision, path.blocks) == ("bf16", blocks)
 
 
 def test_without_a_compiler_the_layers_run_in_silence(unbuilt, monkeypatch):

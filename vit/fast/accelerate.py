@@ -22,6 +22,8 @@ Auto = Literal["auto"]
 MAX_EXPLICIT_TOKENS = 1025
 # Above this, a block's weights are too far out of the cache for products that do not pack them.
 MAX_NATIVE_WIDTH = 192
+# In bf16 the C++ block serves inference alone, and beats oneDNN up to this width at least.
+MAX_NATIVE_BF16_WIDTH = 768
 
 
 def accelerate(
@@ -90,7 +92,7 @@ def choose_path(
         return _native(path, config, device)
     if path.compile and not compiled.can_compile(device):
         path = _by_layers(device, config, precision, False, products, attention, skip_unused)
-    if blocks == products == attention == "auto" and _native_is_faster(config):
+    if blocks == products == attention == "auto" and _native_is_faster(path.precision, config):
         return _native_if_possible(path, config, device)
     return path
 
@@ -135,8 +137,11 @@ def _is_short(config: ViTConfig) -> bool:
     return config.prefix_tokens + config.num_patches <= MAX_EXPLICIT_TOKENS
 
 
-def _native_is_faster(config: ViTConfig) -> bool:
-    return config.width <= MAX_NATIVE_WIDTH and _is_short(config)
+def _native_is_faster(precision: Precision, config: ViTConfig) -> bool:
+    if precision == "bf16" and hardware.is_intel_cpu():  # oneDNN may have AMX there.
+        return False
+    most = MAX_NATIVE_BF16_WIDTH if precision == "bf16" else MAX_NATIVE_WIDTH
+    return config.width <= most and _is_short(config)
 
 
 def _native_if_possible(
@@ -151,13 +156,16 @@ def _native_if_possible(
 
 
 def _native(path: ExecutionPath, config: ViTConfig, device: torch.device) -> ExecutionPath:
-    spec = BlockSpec(config.width, config.heads, config.mlp_width)
-    if device.type != "cpu" or path.precision != "fp32" or path.compile:
-        raise SettingError('blocks = "native" runs on a CPU, in fp32, and cannot be compiled')
+    spec = BlockSpec(config.width, config.heads, config.mlp_width, bf16=path.precision == "bf16")
+    if device.type != "cpu" or path.compile:
+        raise SettingError('blocks = "native" runs on a CPU, and cannot be compiled')
     if config.qk_norm or config.activation != "gelu":
         raise SettingError('blocks = "native" needs activation = "gelu" and qk_norm = false')
     if not spec.fits_vectors:
-        raise SettingError('blocks = "native" needs heads and an MLP whose sizes 8 divides')
+        raise SettingError(
+            f'blocks = "native" in {path.precision} needs heads and an MLP whose sizes '
+            f"{spec.multiple} divides"
+        )
     try:
         spec.routines()
     except library.Unavailable as error:

@@ -25,6 +25,9 @@ _STRUCTURE = {
 @torch.enable_grad()
 def computes_as_plain(path: ExecutionPath, config: ViTConfig) -> bool:
     """Compare a small model of `config`'s kind on both paths, in fp32 on the CPU."""
+    trains_by_layers = path.blocks == "native" and path.precision == "bf16"
+    if trains_by_layers and not computes_as_plain(replace(path, blocks="layers"), config):
+        return False
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", None, False):
         torch.default_generator.manual_seed(0)
         plain = _small_model(config)

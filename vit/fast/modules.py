@@ -159,60 +159,73 @@ class FastBlock(Block):
         queries: int | None = None,
         merge: Merge | None = None,
     ) -> Tensor:
-        native = self._native(tokens, mass) if queries is None else None
+        can_be_native = queries is None or (merge is None and not torch.is_grad_enabled())
+        native = self._native(tokens, mass) if can_be_native else None
         if native is None:
             return super().forward(tokens, mass, queries, merge)
-
-        def factor() -> Tensor:
-            return self._drop(tokens.new_ones(len(tokens), 1, 1))
-
         if merge is None:
-            return native.whole(tokens, mass, factor(), factor())
+            return native.whole(tokens, mass, self._factors(tokens, 2), queries)
+
         with_importance = merge.reducer.needs_importance
         from_all = self.attn._weighs_every_query(with_importance)
         if from_all and asking(with_importance, mass) is not None:
             return super().forward(tokens, mass, queries, merge)
         asked = tokens.shape[1] if from_all else int(bool(with_importance))
-        tokens = merge.after_attention(*native.attend(tokens, mass, factor(), asked))
+        tokens = merge.after_attention(*native.attend(tokens, mass, self._factors(tokens), asked))
         if not native.accepts(tokens):
             return self.feed_forward(tokens)
-        return native.feed_forward(tokens, factor())
+        return native.feed_forward(tokens, self._factors(tokens))
+
+    def _factors(self, tokens: Tensor, branches: int = 1) -> Tensor | None:
+        """(2, B): stochastic depth's factors, drawn as the plain block draws them."""
+        if not self.training or not self.drop_path:
+            return None
+        drawn = [self._drop(tokens.new_ones(len(tokens), 1, 1)) for _ in range(branches)]
+        return torch.stack([drawn[0], drawn[-1]]).float()
 
     def _native(self, tokens: Tensor, mass: Tensor | None) -> NativeBlock | None:
         """The C++ routine, unless the block must go layer by layer."""
-        if self.execution_path.blocks != "native" or not runs_eagerly_on_cpu(tokens):
+        path = self.execution_path
+        if path.blocks != "native" or not runs_eagerly_on_cpu(tokens):
+            return None
+        bf16 = path.precision == "bf16"
+        # The routine gives each thread whole images, where oneDNN can keep them all busy.
+        if bf16 and (torch.is_grad_enabled() or tokens.shape[0] < torch.get_num_threads()):
             return None
         attn, mlp = self.attn, self.mlp
-        if vars(self).keys() & {"attend", "feed_forward"}:
+        if "attend" in vars(self) or "feed_forward" in vars(self):
             return None
         if not (is_stock(attn, Attention, FastAttention) and is_stock(mlp, Mlp, FastMlp)):
             return None
         if attn.qk_norm or mlp.activation != "gelu":
             return None
-        scales = {attn.proj: self.ls1, mlp.fc2: self.ls2} if self.has_layer_scale else {}
+        layers = norm1, qkv, proj, norm2, fc1, fc2 = (
+            *(self.norm1, attn.qkv, attn.proj),
+            *(self.norm2, mlp.fc1, mlp.fc2),
+        )
+        scales = {proj: self.ls1, fc2: self.ls2} if self.has_layer_scale else {}
         if not all(is_stock(scale, LayerScale) for scale in scales.values()):
             return None
-        layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2
         if not all(map(is_stock, layers, (nn.LayerNorm, nn.Linear, nn.Linear) * 2)):
-            return None
-        if any(layer.weight is None for layer in layers):
             return None
         parameters: list[Tensor] = []
         for layer in layers:
-            weight: Tensor = layer.weight
-            bias: Tensor = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias
-            if isinstance(layer, nn.Linear) and layer in scales:  # Its gains fold into the layer.
+            weight, bias = layer.weight, layer.bias
+            if weight is None:
+                return None
+            bias = weight.new_zeros(len(weight)) if bias is None else bias
+            if layer in scales:  # Its gains fold into the layer.
                 gains = scales[layer].gamma
                 weight, bias = weight * gains[:, None], bias * gains
             parameters += [weight, bias]
-        sizes = attn.qkv.in_features, attn.heads, mlp.fc1.out_features
-        native = NativeBlock(BlockSpec(*sizes, self.norm1.eps, self.norm2.eps), parameters)
-        if not native.accepts(tokens, mass):
+        spec = BlockSpec(qkv.in_features, attn.heads, fc1.out_features, norm1.eps, norm2.eps, bf16)
+        native = NativeBlock(spec, parameters)
+        if not (native.is_sound() and native.accepts(tokens, mass)):
             return None
         try:
-            native.spec.routines()
+            spec.routines()
         except Unavailable:  # The model was pickled on another machine.
-            self.execution_path = replace(self.execution_path, blocks="layers")
+            self.execution_path = replace(path, blocks="layers")
             return None
         return native
 

@@ -16,7 +16,7 @@ struct Parameters {
 // Importance and the bias's gradient are added to.
 struct Extras {
     float* bias;        // (images, tokens)
-    float* keys;        // (images, tokens, width)
+    float* keys;        // (images, tokens, width), in the type of the products
     float* importance;  // (images, tokens)
 };
 
@@ -24,10 +24,11 @@ struct Problem {
     long images, tokens, width, heads, hidden, threads;
     long attends, feeds;  // which halves to run
     long queries;         // importance is the mean attention from so many, the first
+    long outputs;  // in a whole block's inference, only so many tokens, the first, need go on
     float eps1, eps2;
     Parameters parameters;
     float* input;
-    float* factors;  // (2, images): stochastic depth's factor on each branch
+    float* factors;  // (2, images): stochastic depth's factor on each branch; null for none
     float* saved;    // saved_floats of them, from forward to backward; null in inference
     float* scratch;  // scratch_floats for each thread
 };
@@ -66,17 +67,15 @@ long tile_floats(const Problem& p) {
 struct Weights {
     Right qkv, proj, fc1, fc2;
 
+    // For the forward pass this only finds the memory, which the first tile's products fill.
     Weights(const Problem& p, Arena& arena, bool forward) {
         auto laid_out = [&](float* data, long outputs, long inputs) {
             Matrix from = dense(data, outputs, inputs);
-            long rows = forward ? inputs : outputs, columns = forward ? outputs : inputs;
+            long rows = forward ? inputs / PAIR : outputs, columns = forward ? outputs : inputs;
             Matrix strips = arena.take(columns / LANES, rows * LANES);
             Right to(strips.data, rows, LANES, strips.stride);
-            for (long i = 0; to.data && i < columns; i += LANES)
-                if (forward)
-                    transpose(to.strip(i), from.some_rows(i, LANES), 1);
-                else
-                    copy(to.strip(i), from.some_columns(i, LANES));
+            for (long i = 0; !forward && to.data && i < columns; i += LANES)
+                copy(to.strip(i), from.some_columns(i, LANES));
             return to;
         };
         if (p.attends) {
@@ -94,6 +93,7 @@ struct Weights {
 struct Tile {
     const Problem& p;
     long first, images, rows;
+    bool lays_out_weights = false;
     Matrix normed, update, grad_narrow, grad_middle, grad_qkv, active, grad_wide, logits, turned;
     Saved saved;
 
@@ -111,14 +111,18 @@ struct Tile {
         turned = scratch.take(p.width / p.heads, saved.weights.columns);
     }
 
-    Matrix of_batch(float* data) const {
-        return dense(data + first * p.tokens * p.width, rows, p.width);
+    Matrix of_batch(float* data, long tokens, long width) const {
+        return dense(data + first * tokens * width, images * tokens, width);
     }
+    Matrix of_batch(float* data) const { return of_batch(data, p.tokens, p.width); }
+
+    // From attention's output on, each image has `outputs` rows.
+    Matrix going_on(Matrix m) const { return m.some_rows(0, images * p.outputs); }
 
     // The part of q, k or v, or of attention's output, that belongs to one head of one image.
     Matrix of_head(Matrix m, long index, long part = 0) const {
-        long size = p.width / p.heads;
-        Matrix image = m.some_rows(index / p.heads * p.tokens, p.tokens);
+        long size = p.width / p.heads, tokens = m.rows / images;
+        Matrix image = m.some_rows(index / p.heads * tokens, tokens);
         return image.some_columns(part * p.width + index % p.heads * size, size);
     }
 
@@ -132,11 +136,12 @@ struct Tile {
     // out = base + the branch's factor × m, where `base` may be missing.
     void scale_branch(int branch, Matrix out, Matrix m, Matrix base = {}) const {
         for (long image = 0, row = 0; image < images; image++) {
-            float factor = p.factors[branch * p.images + first + image];
-            for (long end = row + p.tokens; row < end; row++)
+            float factor = p.factors ? p.factors[branch * p.images + first + image] : 1;
+            for (long end = row + p.outputs, from = image * base.rows / images; row < end;
+                 row++, from++)
                 for (long i = 0; i < p.width; i += LANES)
                     at(out[row] + i) =
-                        factor * at(m[row] + i) + (base.data ? at(base[row] + i) : Vec{});
+                        factor * at(m[row] + i) + (base.data ? at(base[from] + i) : Vec{});
         }
     }
 
@@ -150,10 +155,31 @@ struct Tile {
 
     Matrix keys(Matrix qkv) const { return qkv.some_columns(p.width, p.width); }
 
+    // Weights are laid out a panel at a time, so that they are in the cache for their product.
+    void linear(Matrix out, Matrix x, Right weight, Affine layer) const {
+        Left left = plain(paired_columns(x));
+        constexpr long PANEL = TILE_VECTORS * LANES;
+        Matrix from = dense(layer.weight, out.columns, x.columns);
+        for (long column = 0, next; column < out.columns; column = next) {
+            next = std::min(column + PANEL, out.columns);
+            long end = std::min(next + PANEL, out.columns);
+            // If there is no other tile, every panel can take the place of the first.
+            Right panel = weight.from_column(images == p.images ? 0 : column);
+            for (long i = column; lays_out_weights && i < next; i += LANES)
+                transpose_as_operand(panel.strip(i - column), from.some_rows(i, LANES), 1);
+            if (!p.saved)
+                upcoming = lays_out_weights
+                               ? Upcoming{from[next], from[end]}
+                               : Upcoming{weight.strip(next).data, weight.strip(end).data};
+            multiply(out.some_columns(column, next - column), left, panel, {layer.bias + column});
+        }
+    }
+
     void forward(const Weights& weights, float* output, const Extras& extras) const {
-        Matrix input = of_batch(p.input), out = of_batch(output);
-        if (p.attends) attention_half(p.feeds ? saved.middle : out, input, weights, extras);
-        if (p.feeds) mlp_half(out, p.attends ? saved.middle : input, weights);
+        Matrix input = of_batch(p.input), out = of_batch(output, p.outputs, p.width);
+        Matrix middle = going_on(saved.middle);
+        if (p.attends) attention_half(p.feeds ? middle : out, input, weights, extras);
+        if (p.feeds) mlp_half(out, p.attends ? middle : input, weights);
     }
 
     void attention_half(
@@ -162,14 +188,16 @@ struct Tile {
         const Parameters& own = p.parameters;
         find_moments(saved.moments1, input, p.eps1);
         layer_norm(normed, input, saved.moments1, own.norm1);
-        multiply(saved.qkv, plain(normed), weights.qkv, {own.qkv.bias});
-        if (extras.keys) copy(of_batch(extras.keys), keys(saved.qkv));
+        linear(saved.qkv, normed, weights.qkv, own.qkv);
+        if (extras.keys)
+            copy_as_operand(of_batch(extras.keys, p.tokens, p.width / PAIR), keys(saved.qkv));
+        Matrix mixed = going_on(saved.mixed);
         for (long h = 0; h < images * p.heads; h++)
             attend(
-                of_head(saved.mixed, h), attention(h), head(saved.qkv, h), by_key(extras, h),
-                logits, turned
+                of_head(mixed, h), attention(h), head(saved.qkv, h), by_key(extras, h), logits,
+                turned
             );
-        multiply(update, plain(saved.mixed), weights.proj, {own.proj.bias});
+        linear(going_on(update), mixed, weights.proj, own.proj);
         scale_branch(0, out, update, input);
     }
 
@@ -177,9 +205,9 @@ struct Tile {
         const Parameters& own = p.parameters;
         find_moments(saved.moments2, input, p.eps2);
         layer_norm(normed, input, saved.moments2, own.norm2);
-        multiply(saved.hidden, plain(normed), weights.fc1, {own.fc1.bias});
-        gelu(active, saved.hidden);
-        multiply(update, plain(active), weights.fc2, {own.fc2.bias});
+        linear(going_on(saved.hidden), going_on(normed), weights.fc1, own.fc1);
+        gelu(active, going_on(saved.hidden));
+        linear(going_on(update), going_on(active), weights.fc2, own.fc2);
         scale_branch(1, out, update, input);
     }
 
@@ -240,13 +268,15 @@ void each_tile(const Problem& p, bool forward, Work work) {
     for (long thread = 0; thread < p.threads; thread++) {
         Arena arena{p.scratch + thread * scratch_each};
         Weights weights(p, arena, forward);
-        for (long index = tiles * thread / p.threads; index < tiles * (thread + 1) / p.threads;
-             index++) {
+        long start = tiles * thread / p.threads, stop = tiles * (thread + 1) / p.threads;
+        for (long index = start; index < stop; index++) {
             Arena scratch = arena, kept{p.saved ? p.saved + index * saved_each : nullptr};
             upcoming = p.saved && index + 1 < tiles
                            ? Upcoming{kept.memory + saved_each, kept.memory + 2 * saved_each}
                            : Upcoming{};
-            work(Tile(p, index, scratch, p.saved ? kept : scratch), weights, thread);
+            Tile tile(p, index, scratch, p.saved ? kept : scratch);
+            tile.lays_out_weights = index == start;
+            work(tile, weights, thread);
         }
     }
 }
@@ -278,6 +308,7 @@ void forward(const Problem* p, float* output, const Extras* extras) {
     });
 }
 
+#if !BF16
 // `grads` has an entry for each thread.
 void backward(
     const Problem* p, float* grad_output, float* grad_input, const Parameters* grads,
@@ -287,4 +318,5 @@ void backward(
         tile.backward(weights, grad_output, grad_input, grads[thread], *extras);
     });
 }
+#endif
 }

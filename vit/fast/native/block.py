@@ -6,10 +6,10 @@ a time through a whole block, so that what one layer writes is still in the cach
 
 import ctypes
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from vit.attention import Attended, log_mass
@@ -20,6 +20,7 @@ _Parameters = ctypes.c_void_p * 12
 _SIZES = ("images", "tokens", "width", "heads", "hidden", "threads")
 _Extras = ctypes.c_void_p * 3  # attention's bias, keys and importance
 _ATTENTION_PARAMETERS = 6
+_Outputs = tuple[Tensor, Tensor | None, Tensor | None]  # tokens, keys (B, T, heads, d), importance
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -37,7 +38,7 @@ def address(tensor: Tensor | None) -> ctypes.c_void_p:
 
 class _Problem(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_long) for name in (*_SIZES, "attends", "feeds", "queries")),
+        *((name, ctypes.c_long) for name in (*_SIZES, "attends", "feeds", "queries", "outputs")),
         ("eps1", ctypes.c_float),
         ("eps2", ctypes.c_float),
         ("parameters", _Parameters),
@@ -51,13 +52,26 @@ class BlockSpec(NamedTuple):
     hidden: int
     eps1: float = 0
     eps2: float = 0
+    bf16: bool = False  # for the products, in inference alone
+
+    @property
+    def multiple(self) -> int:
+        """What must divide the size of a head and of the MLP."""
+        return 32 if self.bf16 else 8
 
     @property
     def fits_vectors(self) -> bool:
-        return not (self.width % (8 * self.heads) or self.hidden % 8)
+        return not (self.width % (self.multiple * self.heads) or self.hidden % self.multiple)
 
     def routines(self) -> ctypes.CDLL:
-        return library.load(library.lanes_for(self.width // self.heads, self.hidden))
+        return library.load(library.lanes_for(self.width // self.heads, self.hidden), self.bf16)
+
+
+@cache
+def _parameter_shapes(width: int, hidden: int) -> list[tuple[int, ...]]:
+    norm, square = (width,), (width, width)
+    weights = [norm, (3 * width, width), square, norm, (hidden, width), (width, hidden)]
+    return [shape for weight in weights for shape in (weight, weight[:1])]
 
 
 class Work(NamedTuple):
@@ -66,6 +80,7 @@ class Work(NamedTuple):
     attends: bool
     feeds: bool
     queries: int = 0  # Importance is the mean attention from so many tokens, the first.
+    outputs: int | None = None  # Without gradients, a whole block can give only the first tokens.
 
     @property
     def parameters(self) -> slice:
@@ -74,53 +89,54 @@ class Work(NamedTuple):
 
 
 class NativeBlock(NamedTuple):
-    """Tokens are (B, T, D), and `mass` is (B, T). A factor (B, 1, 1) scales each image's branch."""
+    """Tokens are (B, T, D), and `mass` is (B, T). `factors` (2, B) scale each image's branches."""
 
     spec: BlockSpec
     parameters: Sequence[Tensor]
 
-    def accepts(self, tokens: Tensor, mass: Tensor | None = None) -> bool:
-        """The routine trusts its pointers, so anything else must go to torch."""
-        width, hidden = self.spec.width, self.spec.hidden
-        norm, square = (width,), (width, width)
-        weights = [norm, (3 * width, width), square, norm, (hidden, width), (width, hidden)]
-        shapes = [shape for weight in weights for shape in (weight, weight[:1])]
+    def is_sound(self) -> bool:
+        """The routine trusts its pointers, so any other parameters must go to torch."""
+        shapes = _parameter_shapes(self.spec.width, self.spec.hidden)
         return (
             self.spec.fits_vectors
-            and tokens.ndim == 3
-            and tokens.numel() > 0
-            and tokens.shape[2] == width
             and [parameter.shape for parameter in self.parameters] == shapes
-            and all(is_plain(tensor) for tensor in (tokens, *self.parameters))
+            and all(map(is_plain, self.parameters))
+        )
+
+    def accepts(self, tokens: Tensor, mass: Tensor | None = None) -> bool:
+        return (
+            tokens.ndim == 3
+            and tokens.numel() > 0
+            and tokens.shape[2] == self.spec.width
+            and is_plain(tokens)
             and (mass is None or (is_plain(mass) and mass.shape == tokens.shape[:2]))
         )
 
-    def whole(self, tokens: Tensor, mass: Tensor | None, first: Tensor, second: Tensor) -> Tensor:
-        return self._run(Work(True, True), tokens, mass, first, second)[0]
+    def whole(
+        self, tokens: Tensor, mass: Tensor | None, factors: Tensor | None, outputs: int | None
+    ) -> Tensor:
+        return self._run(Work(True, True, 0, outputs), tokens, mass, factors)[0]
 
     def attend(
-        self, tokens: Tensor, mass: Tensor | None, factor: Tensor, queries: int
+        self, tokens: Tensor, mass: Tensor | None, factors: Tensor | None, queries: int
     ) -> tuple[Tensor, Attended]:
-        output, keys, importance = self._run(
-            Work(True, False, queries), tokens, mass, factor, factor
-        )
-        keys = rearrange(keys, "b t (h d) -> b h t d", h=self.spec.heads)
-        return output, Attended(output - tokens, keys, importance)
+        output, keys, importance = self._run(Work(True, False, queries), tokens, mass, factors)
+        assert keys is not None
+        return output, Attended(output - tokens, keys.transpose(1, 2), importance)
 
-    def feed_forward(self, tokens: Tensor, factor: Tensor) -> Tensor:
-        return self._run(Work(False, True), tokens, None, factor, factor)[0]
+    def feed_forward(self, tokens: Tensor, factors: Tensor | None) -> Tensor:
+        return self._run(Work(False, True), tokens, None, factors)[0]
 
     def _run(
-        self, work: Work, tokens: Tensor, mass: Tensor | None, *factors: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        self, work: Work, tokens: Tensor, mass: Tensor | None, factors: Tensor | None
+    ) -> _Outputs:
         bias = None if mass is None else log_mass(mass).contiguous()
-        inputs = (tokens, torch.stack(factors).float(), *self.parameters[work.parameters])
-        keeps = torch.is_grad_enabled() and any(
+        inputs = [tensor.contiguous() for tensor in (tokens, *self.parameters[work.parameters])]
+        if not torch.is_grad_enabled() or not any(
             tensor is not None and tensor.requires_grad for tensor in (bias, *inputs)
-        )
-        outputs: tuple[Tensor, Tensor, Tensor | None] = _Block.apply(
-            self.spec, work, keeps, bias, *(tensor.contiguous() for tensor in inputs)
-        )
+        ):
+            return _Call(self.spec, work, factors, inputs).forward(bias)
+        outputs: _Outputs = _Block.apply(self.spec, work, factors, bias, *inputs)
         return outputs
 
 
@@ -134,55 +150,69 @@ def _addresses(parameters: Sequence[Tensor], work: Work) -> ctypes.Array[ctypes.
 class _Call:
     """The arguments that both directions share, and the scratch memory that they point to."""
 
-    def __init__(self, spec: BlockSpec, work: Work, inputs: Sequence[Tensor]) -> None:
-        tokens, factors, *parameters = inputs
+    def __init__(
+        self, spec: BlockSpec, work: Work, factors: Tensor | None, inputs: Sequence[Tensor]
+    ) -> None:
+        tokens, *parameters = inputs
+        self.spec, self.work, self.shape = spec, work, tokens.shape
         self.routines = spec.routines()
-        self.threads = min(torch.get_num_threads(), len(tokens))
+        self.threads = min(torch.get_num_threads(), self.shape[0])
+        self.outputs = len(range(self.shape[1])[: work.outputs])
         self.problem = _Problem(
-            images=tokens.shape[0],
-            tokens=tokens.shape[1],
-            threads=self.threads,
-            parameters=_addresses(parameters, work),
-            input=address(tokens),
-            factors=address(factors),
-            **spec._asdict(),
-            **work._asdict(),
+            *(*self.shape, spec.heads, spec.hidden, self.threads, *work[:3], self.outputs),
+            *(
+                spec.eps1,
+                spec.eps2,
+                _addresses(parameters, work),
+                address(tokens),
+                address(factors),
+            ),
         )
         self.pointer = ctypes.byref(self.problem)
         self.scratch = floats(self.threads, self.routines.scratch_floats(self.pointer))
         self.problem.scratch = address(self.scratch)
 
+    def forward(self, bias: Tensor | None) -> _Outputs:
+        output, keys, importance = floats(self.shape[0], self.outputs, self.spec.width), None, None
+        if not self.work.feeds:
+            shape = *self.shape[:2], self.spec.heads, self.spec.width // self.spec.heads
+            keys = output.new_empty(shape, dtype=torch.bfloat16 if self.spec.bf16 else None)
+        if self.work.queries:
+            importance = output.new_zeros(self.shape[:2])
+        extras = _Extras(address(bias), address(keys), address(importance))
+        self.routines.forward(self.pointer, address(output), extras)
+        return output, keys, importance
+
 
 class _Block(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, spec: BlockSpec, work: Work, keeps: bool, bias: Tensor | None, *inputs: Tensor
-    ) -> tuple[Tensor | None, ...]:
-        call, shape = _Call(spec, work, inputs), inputs[0].shape
-        output = floats(*shape)
-        keys = None if work.feeds else floats(*shape)
-        importance = floats(*shape[:2]).zero_() if work.queries else None
-        if keeps:
-            saved = floats(call.routines.saved_floats(call.pointer))
-            call.problem.saved = address(saved)
-            ctx.spec, ctx.work = spec, work
-            ctx.save_for_backward(saved, *inputs)
-            ctx.set_materialize_grads(False)
-        extras = _Extras(*map(address, (bias, keys, importance)))
-        call.routines.forward(call.pointer, address(output), extras)
-        return output, keys, importance
+        ctx: Any,
+        spec: BlockSpec,
+        work: Work,
+        factors: Tensor | None,
+        bias: Tensor | None,
+        *inputs: Tensor,
+    ) -> _Outputs:
+        call = _Call(spec, work, factors, inputs)
+        saved = floats(call.routines.saved_floats(call.pointer))
+        call.problem.saved = address(saved)
+        ctx.spec, ctx.work, ctx.factors = spec, work, factors
+        ctx.save_for_backward(saved, *inputs)
+        ctx.set_materialize_grads(False)
+        return call.forward(bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, *inputs = (tensor.contiguous() for tensor in ctx.saved_tensors)
-        tokens, _, *parameters = inputs
+        tokens, *parameters = inputs
         grad, *grad_extras = (None if each is None else each.contiguous() for each in upstream)
         grad = torch.zeros_like(tokens) if grad is None else grad
         grad_tokens = floats(*tokens.shape)
         grad_bias = tokens.new_zeros(tokens.shape[:2]) if ctx.needs_input_grad[3] else None
 
-        call = _Call(ctx.spec, ctx.work, inputs)
+        call = _Call(ctx.spec, ctx.work, ctx.factors, inputs)
         call.problem.saved = address(saved)
         sums = [[torch.zeros_like(each) for each in parameters] for _ in range(call.threads)]
         by_thread = (_Parameters * call.threads)(*(_addresses(each, ctx.work) for each in sums))
@@ -190,4 +220,4 @@ class _Block(torch.autograd.Function):
         call.routines.backward(call.pointer, address(grad), address(grad_tokens), by_thread, extras)
         if call.threads > 1:
             sums = [[torch.stack(each).sum(dim=0) for each in zip(*sums, strict=True)]]
-        return None, None, None, grad_bias, grad_tokens, None, *sums[0]
+        return None, None, None, grad_bias, grad_tokens, *sums[0]

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "matrices.h"
+#include "operands.h"
 
 struct Affine {
     float *weight, *bias;
@@ -100,11 +100,14 @@ struct ByKey {
     float share;
 };
 
+// The first queries attend, as many as `out` has rows.
 inline void attend(
     Matrix out, Matrix weights, Head head, ByKey by_key, Matrix logits, Matrix turned
 ) {
-    transpose(turned, head.q, head.scale() * LOG2_E);
-    multiply(logits, plain(head.k), turned);
+    turned.rows /= PAIR;
+    turned.columns = logits.columns = weights.columns = round_up(out.rows, LANES);
+    transpose_as_operand(turned, head.q.some_rows(0, out.rows), head.scale() * LOG2_E);
+    multiply(logits, plain(paired_columns(head.k)), turned);
     if (by_key.bias)
         each_vector(logits, [=](long key, long i) {
             at(logits[key] + i) += LOG2_E * by_key.bias[key];
@@ -122,9 +125,9 @@ inline void attend(
     // Padding gets no weight at all, which `power_of_two` stops short of.
     for (long key = 0; by_key.bias && key < weights.rows; key++)
         if (by_key.bias[key] == -INFINITY) std::fill_n(weights[key], weights.columns, 0.f);
-    multiply(out, transposed(weights), head.v);
     for (long key = 0; by_key.importance && key < weights.rows; key++)
         by_key.importance[key] += by_key.share * total(weights[key], by_key.queries);
+    multiply(out, transposed(paired_rows(weights)), paired_rows(head.v));
 }
 
 inline void attend_backward(

@@ -20,10 +20,12 @@ import torch
 from platformdirs.unix import Unix
 
 from storage.atomic import atomic_path
+from vit.fast import hardware
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
 INSTRUCTIONS = {"AVX2": ["-mavx2", "-mfma"], "AVX512": ["-mavx512f", "-mavx512vl", "-mfma"]}
+BF16_FLAGS = ["-mavx512bw", "-mavx512bf16", "-DBF16=1"]
 BUILD_SECONDS = 300
 CHECKSUM_BYTES = 32
 
@@ -53,10 +55,13 @@ def lanes_for(*sizes: int) -> int:
 
 
 @cache
-def load(lanes: int) -> ctypes.CDLL:
+def load(lanes: int, bf16: bool = False) -> ctypes.CDLL:
+    """With `bf16`, the products are in bf16, and there is no backward pass."""
     if (vector_flags := instructions()) is None:
         raise Unavailable("needs an x86 CPU with AVX2")
-    flags = [*FLAGS, *vector_flags, f"-DLANES={lanes}", "-shared", "-fPIC"]
+    if bf16 and not (lanes == 16 and hardware.has_native_bf16(torch.device("cpu"))):
+        raise Unavailable("needs a CPU with AVX-512 bf16, or else fp32")
+    flags = [*FLAGS, *vector_flags, *(BF16_FLAGS * bf16), f"-DLANES={lanes}", "-shared", "-fPIC"]
     kept = _cache_folder() / f"block-{_digest(flags)}.so"
     with suppress(OSError):
         if _is_whole(kept.read_bytes()):
@@ -79,7 +84,6 @@ def _opened(file: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(file))
     for count in (library.saved_floats, library.scratch_floats):
         count.restype = ctypes.c_long
-    library.forward.restype = library.backward.restype = None
     return library
 
 

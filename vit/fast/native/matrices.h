@@ -1,8 +1,6 @@
 // Products of matrices so small that a BLAS would spend much of its time packing them.
 #pragma once
 
-#include <xmmintrin.h>
-
 #include "vectors.h"
 
 // A view whose rows are dense.
@@ -42,6 +40,7 @@ struct Right {
 
     // The column of vectors that starts at `column`.
     Matrix strip(long column) const { return {data + column / LANES * across, rows, LANES, down}; }
+    Right from_column(long column) const { return {strip(column).data, rows, down, across}; }
 };
 
 // What a product is added to: nothing, one row for all (a bias), or a whole matrix.
@@ -66,7 +65,7 @@ constexpr int TILE_ROWS = 6, TILE_VECTORS = LANES == 16 ? 4 : 2;
 
 template <int Rows, int Vectors>
 [[gnu::always_inline]] inline void multiply_tile(
-    Matrix out, Left left, Right right, Start start, long row, long column
+    Matrix out, Left left, Right right, Start start, long row, long column, Upcoming& ahead
 ) {
     Vec sums[Rows][Vectors];
 #pragma GCC unroll 8
@@ -76,13 +75,21 @@ template <int Rows, int Vectors>
             sums[r][v] =
                 start.data ? at(start.data + (row + r) * start.stride + column + v * LANES) : Vec{};
     const float *numbers = left.data + row * left.down, *vectors = right.strip(column).data;
+    // Products in bf16 are so short that they must fetch a line at every step.
+    long step = PAIR > 1 && ahead.next < ahead.end ? 16 : 0;
+    const float* fetched = step ? ahead.next : numbers;
+    ahead.next += step * right.rows;
 #pragma GCC unroll 2
-    for (long k = 0; k < right.rows; k++, numbers += left.across, vectors += right.down)
+    for (long k = 0; k < right.rows; k++, numbers += left.across, vectors += right.down) {
+        if (PAIR > 1) __builtin_prefetch(fetched + k * step, 0, 2);
 #pragma GCC unroll 8
         for (int r = 0; r < Rows; r++)
 #pragma GCC unroll 4
             for (int v = 0; v < Vectors; v++)
-                sums[r][v] += numbers[r * left.down] * at(vectors + v * right.across);
+                sums[r][v] = plus_products(
+                    sums[r][v], numbers[r * left.down], at(vectors + v * right.across)
+                );
+    }
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; r++)
 #pragma GCC unroll 4
@@ -98,15 +105,15 @@ void multiply_columns(Matrix out, Left left, Right right, Start start, long colu
         long row = 0;
         // Low tiles are slow, so 8 rows go as 4 and 4, and 5 as one.
         for (; out.rows - row >= TILE_ROWS && out.rows - row != 8; row += TILE_ROWS) {
-            ahead.fetch(right.rows * Vectors / 16);
-            multiply_tile<TILE_ROWS, Vectors>(out, left, right, start, row, column);
+            if (PAIR == 1) ahead.fetch(right.rows * Vectors / 16);
+            multiply_tile<TILE_ROWS, Vectors>(out, left, right, start, row, column, ahead);
         }
         for (; out.rows - row == 5; row += 5)
-            multiply_tile<5, Vectors>(out, left, right, start, row, column);
+            multiply_tile<5, Vectors>(out, left, right, start, row, column, ahead);
         for (; out.rows - row >= 4; row += 4)
-            multiply_tile<4, Vectors>(out, left, right, start, row, column);
+            multiply_tile<4, Vectors>(out, left, right, start, row, column, ahead);
         for (; row < out.rows; row++)
-            multiply_tile<1, Vectors>(out, left, right, start, row, column);
+            multiply_tile<1, Vectors>(out, left, right, start, row, column, ahead);
     }
     upcoming = ahead;
     if constexpr (Vectors > 1) multiply_columns<Vectors - 1>(out, left, right, start, column);

@@ -1,6 +1,8 @@
 // Vectors of LANES floats, in the syntax that GCC and Clang share.
 #pragma once
 
+#include <immintrin.h>
+
 #include <cstdint>
 
 typedef float Vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -10,6 +12,19 @@ inline Vec& at(float* address) { return *reinterpret_cast<Vec*>(address); }
 inline Vec at(const float* address) { return *reinterpret_cast<const Vec*>(address); }
 inline Vec splat(float value) { return value - Vec{}; }
 inline long round_up(long count, long step) { return (count + step - 1) / step * step; }
+
+// PAIR is how many numbers an operand of a product holds in the place of one float.
+#if BF16
+constexpr long PAIR = 2;
+
+inline Vec plus_products(Vec sums, float left, Vec right) {
+    return _mm512_dpbf16_ps(sums, (__m512bh)_mm512_set1_ps(left), (__m512bh)right);
+}
+#else
+constexpr long PAIR = 1;
+
+inline Vec plus_products(Vec sums, float left, Vec right) { return sums + left * right; }
+#endif
 
 // A NaN in `value` gets through, so that a diverged run is seen to diverge.
 inline Vec at_least(Vec value, Vec least) { return least > value ? least : value; }
