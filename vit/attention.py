@@ -4,7 +4,6 @@ from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 # Whether to find the attention that each token gets. "all" asks for that from all tokens.
@@ -89,7 +88,7 @@ def log_mass(mass: Tensor) -> Tensor:
 
 def attention_weights(q: Tensor, k: Tensor, bias: Tensor | None) -> Tensor:
     """softmax(q kᵀ / √d + bias), which the fused kernel does not give out."""
-    logits: Tensor = (q * q.shape[-1] ** -0.5) @ rearrange(k, "b h t d -> b h d t")
+    logits: Tensor = (q * q.shape[-1] ** -0.5) @ k.transpose(2, 3)
     return (logits if bias is None else logits + bias).softmax(dim=-1)
 
 
@@ -107,11 +106,14 @@ def received(weights: Tensor, dtype: torch.dtype, asked: Tensor | None = None) -
 
 
 def split_heads(qkv: Tensor, heads: int) -> Tensor:
-    return rearrange(qkv, "b t (qkv h d) -> qkv b h t d", qkv=3, h=heads)
+    """(B, T, 3·D) to (3, B, heads, T, D / heads)."""
+    batch, tokens, features = qkv.shape
+    return qkv.reshape(batch, tokens, 3, heads, features // (3 * heads)).permute(2, 0, 3, 1, 4)
 
 
 def join_heads(mixed: Tensor) -> Tensor:
+    """(B, heads, T, D / heads) to (B, T, D)."""
     if torch.compiler.is_exporting():
         # Given a bias, the exporter's passes pick kernels whose outputs differ in layout.
         mixed = mixed.clone(memory_format=torch.contiguous_format)
-    return rearrange(mixed, "b h t d -> b t (h d)")
+    return mixed.transpose(1, 2).flatten(2)

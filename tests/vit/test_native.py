@@ -85,7 +85,7 @@ def opened_with_gradients(block, tokens, mass, importance):
     shown = []
 
     def halve(halfway, attended):
-        shown.extend(each for each in attended if each is not None)
+        shown.extend(each for each in attended[1:] if each is not None)
         return halfway[:, ::2]
 
     outputs = [block(tokens, mass, merge=merging_by(halve, importance)), block(tokens, mass)]
@@ -117,7 +117,7 @@ def inferred(block, tokens, mass):
     results = [block(tokens) - tokens, block(tokens, mass, queries=2) - tokens[:, :2]]
 
     def halve(halfway, attended):
-        results.extend(attended)
+        results.extend(attended[1:])
         return halfway[:, ::2]
 
     for importance in (True, "all"):
@@ -139,7 +139,7 @@ def test_inference_matches_double_precision(monkeypatch, precision, shape, threa
     results = inferred(fast, tokens, mass)
     for actual, due in zip(results, inferred(plain.double().blocks[0], tokens, mass), strict=True):
         assert (actual - due).norm() <= {"fp32": 1e-5, "bf16": 1e-2}[precision] * due.norm()
-    keys, importance = results[3:5]
+    keys, importance = results[2:4]
     assert keys.dtype == fast.execution_path.dtype
     assert torch.equal(importance == 0, mass == 0)
 

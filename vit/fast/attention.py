@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vit.execution import runs_eagerly_on_cpu
 from vit.fast.copies import copy_rows, packed
 from vit.fast.hardware import widened
 
 # Images are taken in tiles of about this many logits, which then stay in the cache.
 TILE_LOGITS = 2**19
+# Up to this many logits in a batch, inference is faster in one fused operator than in twenty.
+FEW_LOGITS = 2**15
 # A row of exponentials whose sum is in this range has neither overflowed nor lost precision.
 SAFE_SUMS = (2.0**-90, 2.0**90)
 
@@ -24,6 +27,12 @@ def explicit_attention(qkv: Tensor, heads: int, bias: Tensor | None) -> Tensor:
     with torch.autocast("cpu", enabled=False):
         mixed: Tensor = _Attention.apply(widened(qkv).contiguous(), heads, bias)
     return mixed.to(qkv.dtype)
+
+
+def is_small_inference(qkv: Tensor, heads: int) -> bool:
+    if torch.is_grad_enabled() or not runs_eagerly_on_cpu(qkv):
+        return False
+    return qkv.shape[0] * heads * qkv.shape[1] ** 2 <= FEW_LOGITS
 
 
 def _by_head(tokens: Tensor, parts: int, heads: int) -> Tensor:

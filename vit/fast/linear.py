@@ -49,8 +49,10 @@ def linear(
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
     """x Wᵀ + b. The weight may be a transposed view."""
     activation: tuple[str, list[float], str] = ("gelu", [], "none") if gelu else ("none", [], "")
-    operands = widened(x), widened(weight)
-    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(*operands, bias, *activation)
+    wide = widened(x)
+    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(
+        wide, weight.to(wide.dtype), bias, *activation
+    )
     return y.to(x.dtype)
 
 

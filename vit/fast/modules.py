@@ -30,7 +30,7 @@ from vit.embedding import (
     PatchEmbedding,
 )
 from vit.execution import PLAIN, ExecutionPath, runs_eagerly_on_cpu
-from vit.fast.attention import explicit_attention
+from vit.fast.attention import explicit_attention, is_small_inference
 from vit.fast.compiled import MAX_STATIC_REDUCERS, compilable
 from vit.fast.copies import cut_patches
 from vit.fast.linear import apply_linear, is_stock, linear
@@ -120,7 +120,7 @@ class FastAttention(Attention):
         if self._weighs_every_query(with_importance):
             weights, asked = attention_weights(q, k, bias), asking(with_importance, mass)
             mixed = join_heads(weights @ v)
-        elif path.attention == "fused":
+        elif path.attention == "fused" or is_small_inference(qkv, self.heads):
             mixed = join_heads(F.scaled_dot_product_attention(q[:, :, :queries], k, v, bias))
         elif queries is not None or not runs_eagerly_on_cpu(qkv):
             mixed = join_heads(attention_weights(q[:, :, :queries], k, bias) @ v)

@@ -122,7 +122,8 @@ class NativeBlock(NamedTuple):
     ) -> tuple[Tensor, Attended]:
         output, keys, importance = self._run(Work(True, False, queries), tokens, mass, factors)
         assert keys is not None
-        return output, Attended(output - tokens, keys.transpose(1, 2), importance)
+        # The update has been added already and no reducer reads it, so it is left empty.
+        return output, Attended(output.new_empty(0), keys.transpose(1, 2), importance)
 
     def feed_forward(self, tokens: Tensor, factors: Tensor | None) -> Tensor:
         return self._run(Work(False, True), tokens, None, factors)[0]
