@@ -17,13 +17,13 @@ import vit
 from benchmarks.contenders import PEERS
 from benchmarks.hosts import hosts
 from benchmarks.loader import loader, overheads
-from benchmarks.merging import merging
+from benchmarks.merging import merged_training, merging
 from benchmarks.models import sizes, small_config, training
 from benchmarks.timing import Options, Stopwatch
 from experiments.machine import hardware_name, usable_cores
 from experiments.provenance import code_commit, versions
 
-SECTIONS = ("training", "sizes", "merging", "hosts", "overheads", "loader")
+SECTIONS = ("training", "sizes", "merging", "merged-training", "hosts", "overheads", "loader")
 INSTRUCTION_CAPS = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 
 
@@ -79,6 +79,7 @@ def main() -> None:
             "training": partial(training, stopwatch),
             "sizes": partial(sizes, stopwatch),
             "merging": partial(merging, stopwatch),
+            "merged-training": partial(merged_training, stopwatch),
             "hosts": partial(hosts, stopwatch),
             "overheads": partial(overheads, stopwatch),
             "loader": partial(loader, stopwatch),

@@ -65,14 +65,19 @@ class Stopwatch:
             for stock in (False, True)
         }
 
-    def race(self, entries: Mapping[str, Entry], rounds: int, warm_up: int) -> dict[str, Samples]:
+    def race(
+        self, entries: Mapping[str, Entry], rounds: int, warm_up: int, calls: int = 1
+    ) -> dict[str, Samples]:
+        """A sample is the mean of `calls` calls in a row."""
         workers = {name: self._workers[entry.stock_allocator] for name, entry in entries.items()}
         for name, entry in entries.items():
             workers[name].submit(_prepare, name, entry.build, warm_up).result()
         samples = {name: Samples([]) for name in entries}
         for _ in range(rounds):
             for name, worker in workers.items():
-                samples[name].seconds.append(worker.submit(_time, name, self.options).result())
+                samples[name].seconds.append(
+                    worker.submit(_time, name, self.options, calls).result()
+                )
         for worker in set(workers.values()):
             worker.submit(_forget).result()
         return samples
@@ -95,15 +100,16 @@ def _prepare(name: str, build: Callable[[], Work], warm_up: int) -> None:
         _prepared[name]()
 
 
-def _time(name: str, options: Options) -> float:
+def _time(name: str, options: Options, calls: int) -> float:
     def now() -> float:
         if options.device.type == "cuda":
             torch.cuda.synchronize()
         return time.process_time() if options.cpu_time else time.perf_counter()
 
     started = now()
-    _prepared[name]()
-    return now() - started
+    for _ in range(calls):
+        _prepared[name]()
+    return (now() - started) / calls
 
 
 def _forget() -> None:
