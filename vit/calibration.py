@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from vit.budget import with_counts
+from vit.budget import with_counts, with_shares
 from vit.config import ViTConfig
-from vit.cost import block_macs
+from vit.cost import block_macs, estimate_cost
 from vit.reducers.stages import TokenCounts
 from vit.schedules import Shares, scaled
 
@@ -36,14 +36,20 @@ class Calibration:
             return self.on_all(with_counts(config, counts))
 
         # A stage drops tokens even at its highest count, so a generous budget starts later.
-        for first in range(len(shares)):
-            options = scaled(shares[first:], config.num_patches, least_cut=0)
+        options = scaled(shares, config.num_patches, least_cut=0)
+        for first in range(1, len(shares)):
             if forecast(options[0]) >= FULL * self.macs:
                 break
+            later = scaled(shares[first:], config.num_patches, least_cut=0)
+            if estimate_cost(with_counts(config, later[-1])).macs > self.macs:
+                break
+            options = later
         bounds = [block_macs(config, counts) for counts in options]
         index = _filling(options, bounds, forecast, self.macs, 0)
         index = _filling(options, bounds, measure, self.macs, index)
         self.all_over_few *= measure(options[index]) / forecast(options[index])
+        if measure(options[index]) > self.macs:  # Without its idle stages, it may still fit.
+            return with_shares(config, shares, self.macs)
         return with_counts(config, options[index])
 
 

@@ -181,7 +181,7 @@ _FREE = """
     max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
     fractional_max_pool2d fractional_max_pool3d pixel_shuffle channel_shuffle embedding_bag
     feature_dropout alpha_dropout feature_alpha_dropout rrelu _weight_norm
-    unsafe_chunk unsafe_split searchsorted bucketize constant_pad_nd
+    unsafe_chunk unsafe_split searchsorted bucketize constant_pad_nd count_nonzero
 """
 
 

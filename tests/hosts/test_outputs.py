@@ -63,6 +63,14 @@ def test_every_reducer_gives_our_outputs_and_patch_features(name, reducer):
     assert_near(tokens[:, -36:], seeded(ours.patch_features, images).flatten(1, 2))
 
 
+@pytest.mark.parametrize("name", HOSTS)
+def test_padding_does_not_reach_a_hosts_outputs(name):
+    stages = {"merge_after": [1, 2], "merge_tokens": [36, 30]}
+    (model, ours), images = merged_pair(name, reducer="ats", **stages), pixels(6)
+    assert any(len(set(counts)) > 1 for counts in ours.encode(ours.embed(images)).counts)
+    assert_near(output_of(model, images), torch.cat([ours(image) for image in images.split(1)]))
+
+
 @pytest.mark.parametrize(
     "settings", [{"reducer": "tome", "reducer_args": {"r": 5}}, {"gmacs": 0.0012}]
 )

@@ -1,7 +1,9 @@
 """Reducers whose count varies by image, and cost as a measurement."""
 
 import copy
+import re
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import torch
@@ -186,6 +188,17 @@ def test_a_compiled_model_runs_its_blocks_eagerly():
     model = varying()
     images = images_for(model)
     assert_close(torch.compile(model, backend="eager")(images), model(images))
+
+
+def test_the_manuals_reducer_is_calibrated(monkeypatch):
+    manual, scope = (Path(__file__).parents[2] / "docs" / "reducers.md").read_text(), {"vit": vit}
+    exec(re.search(r"class AboveAverage[^`]*", manual)[0], scope)
+    monkeypatch.setitem(globals(), "AboveAverage", scope["AboveAverage"])
+    model = tiny_model(image_size=32, depth=4, pool="mean")
+    images, name = images_for(model, batch=8), f"{__name__}:AboveAverage"
+    found = vit.search(model, [images], name, 0.6, [32], trials=1, progress=False)
+    measured = vit.measure_macs(vit.load_pretrained(model, **found), images.split(1))
+    assert found.macs == int(measured.mean) <= 0.6 * vit.count_macs(model)
 
 
 def test_new_tokens_leave_every_other_field_of_a_sequence():
