@@ -176,6 +176,8 @@ class Names:
         value = variant.settings.get(key)
         if value is None or (key == "patch_size" and not self._names_patch):
             return ""
+        if key == "search" and variant.settings.get(CASCADE):  # Every cascade is searched.
+            return ""
         if (key, value) in _PHRASES:
             return _PHRASES[key, value]
         if key == "reducer":

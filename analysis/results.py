@@ -103,7 +103,11 @@ class Result:
         """Return the ratio of their throughputs, if both were timed with this setup."""
         if other is None or setup not in self.speeds or setup not in other.speeds:
             return None
-        return self.speeds[setup].images_per_s / other.speeds[setup].images_per_s
+        own, theirs = self.speeds[setup], other.speeds[setup].images_per_s
+        same_size = self.variant.image_size == other.variant.image_size
+        if other is self.baseline and same_size and not self.variant.is_plain:
+            theirs = own.unmerged_images_per_s or theirs  # It was timed in the same turns.
+        return own.images_per_s / theirs
 
     @cached_property
     def agreement(self) -> Estimate | None:

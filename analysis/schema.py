@@ -265,6 +265,7 @@ class Throughput(Fields):
     batch_size: PositiveInt
     path: dict[str, Any] = {}
     images_per_s: Annotated[float, Field(gt=1e-100, le=1e100)]
+    unmerged_images_per_s: Annotated[float, Field(gt=1e-100, le=1e100)] | None = None
     peak_memory_mib: Measure | None = None
 
     @property

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-_SHARED_MODULES = {"cancel": "status", "publish": "report", "throughput": "costs"}
+_SHARED_MODULES = {"enter": "run", "cancel": "status", "publish": "report", "throughput": "costs"}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -22,13 +22,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "Train a study's unfinished runs, and write its report.")
     _add_study(run)
-    run.add_argument(
-        "--jobs", type=_positive, metavar="N", help="runs at once (default: one a core or GPU)"
-    )
-    run.add_argument(
-        "--cluster", type=_path, metavar="FILE", help="submit to Slurm, with this file's settings"
-    )
-    run.add_argument("--dry-run", action="store_true", help="list the runs, and train nothing")
+    _add_launch(run)
     run.add_argument(
         "--compare", action="store_true", help="end by comparing with the committed results"
     )
@@ -39,6 +33,13 @@ def build_parser() -> argparse.ArgumentParser:
     start.add_argument(
         "--reuse-published", action="store_true", help="take the committed records as done"
     )
+
+    enter = command("enter", "Rank your own reducer in the contest, on your ImageNet folder.")
+    enter.add_argument("reducer", metavar="REDUCER", help="such as my_module:MyReducer")
+    enter.add_argument("--data", metavar="DIR", required=True, help="with train/ and val/")
+    _add_run_settings(enter, "runs/entry")
+    _add_launch(enter)
+    enter.set_defaults(compare=False, fresh=False, reuse_published=False)
 
     _add_folder(command("status", "Show which of a study's runs are done, under way or failed."))
     _add_folder(command("cancel", "Cancel a study's Slurm jobs, and no others."))
@@ -143,7 +144,21 @@ def _add_study(parser: argparse.ArgumentParser) -> None:
         help="a folder of images, one subfolder a class; or a dataset's name",
     )
     parser.add_argument("--only", metavar="GRID,GRID", help="keep to the grids with these names")
-    parser.add_argument("--out", type=_path, metavar="DIR", help="default: runs/<study>")
+    _add_run_settings(parser, "runs/<study>")
+
+
+def _add_launch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", type=_positive, metavar="N", help="runs at once (default: one a core or GPU)"
+    )
+    parser.add_argument(
+        "--cluster", type=_path, metavar="FILE", help="submit to Slurm, with this file's settings"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="list the runs, and train nothing")
+
+
+def _add_run_settings(parser: argparse.ArgumentParser, out: str) -> None:
+    parser.add_argument("--out", type=_path, metavar="DIR", help=f"default: {out}")
     parser.add_argument(
         "--set",
         action="append",

@@ -1,4 +1,4 @@
-"""`patchmerger run`: list a study's runs, train them here, or send them to Slurm."""
+"""`patchmerger run` and `enter`: list a study's runs, train them here, or send them to Slurm."""
 
 import shlex
 import shutil
@@ -15,6 +15,7 @@ from experiments.launch.local import LocalPool, Tally
 from experiments.launch.preparation import open_study, recorded_states
 from experiments.launch.slots import local_slots
 from experiments.launch.snapshot import take_snapshot
+from experiments.planning.entry import with_entrant
 from experiments.planning.job import cost_varies
 from experiments.planning.plan import Plan, Run, make_plan
 from experiments.settings.study import StudyFile, load_study
@@ -27,7 +28,17 @@ from experiments.training.throughput import machine_is_busy, time_variants, unti
 
 
 def run_command(arguments: Namespace) -> int:
-    study = load_study(arguments.study, arguments.set, arguments.data, arguments.only)
+    return _run(
+        load_study(arguments.study, arguments.set, arguments.data, arguments.only), arguments
+    )
+
+
+def enter_command(arguments: Namespace) -> int:
+    contest = load_study("contest", arguments.set, arguments.data)
+    return _run(with_entrant(contest, arguments.reducer), arguments)
+
+
+def _run(study: StudyFile, arguments: Namespace) -> int:
     folder = StudyFolder(arguments.out or Path("runs") / study.name)
     if arguments.cluster:
         return _run_on_slurm(study, folder, arguments)

@@ -12,19 +12,19 @@ ENTERED_GRIDS = UNMERGED, RANKED, CONTROL = "unmerged", "methods", "lower resolu
 
 def with_entrant(contest: StudyFile, reducer: str) -> StudyFile:
     """The study of the contest's ranked table, with one more method in it."""
-    (ranked,) = (grid for grid in contest.grids if RANKED in grid.names)
-    if reducer in (*ranked.axes["model.reducer"], "none"):
+    ranked = [grid for grid in contest.grids if RANKED in grid.names]
+    if reducer in (*ranked[0].axes["model.reducer"], "none"):
         raise UserError(f"{reducer!r} is in the contest already. Enter your own, as module:Class.")
     if "model.reducer" in contest.overrides:
         raise UserError("--set reducer would replace every method. Leave it out.")
     # These would mean nothing to the rivals.
     arguments = {k: v for k, v in contest.overrides.items() if k.startswith("model.reducer_args.")}
-    entrant = replace(ranked, axes=ranked.axes | arguments | {"model.reducer": [reducer]})
+    entrant = [replace(g, axes=g.axes | arguments | {"model.reducer": [reducer]}) for g in ranked]
     runs = published_runs(published_file(contest.name)).values()
     return replace(
         contest,
         name="entry",
-        grids=[*contest.grids, entrant],
+        grids=[*contest.grids, *entrant],
         only=ENTERED_GRIDS,
         overrides={k: v for k, v in contest.overrides.items() if k not in arguments},
         report=contest.report.model_copy(update={"ranking": [RANKED, CONTROL]}),

@@ -58,7 +58,7 @@ class ReportSettings(Section):
     compared as if these were alike."""
     labels: dict[str, str] = Field(default={})
     """Your own names, such as { patchmerger = "Ours" }. A key is a `variant` of summary.csv, a
-    grid's name, a method, or a pattern for variants, such as "P8 *"."""
+    grid's name, a method, a pretrained model, or a pattern for variants, such as "P8 *"."""
     include: list[str] = Field(default=[])
     """Show only these variants, named as the keys of `labels` are."""
     focus: list[str] = Field(default=[])

@@ -116,9 +116,8 @@ class _Variant:
     cost: Record
     settings: RunSettings
     config: vit.ViTConfig
-    unmerged: tuple[
-        vit.ViTConfig, str
-    ]  # the model with no reducer at the full size, and its precision
+    # the model with no reducer at the full size, and its precision
+    unmerged: tuple[vit.ViTConfig, str]
     found: Record | None = None  # by its search
     run: RunFolder | None = None  # has the real weights and images, if the work varies by image
 

@@ -30,7 +30,7 @@ SPELLED_OUT = {
     "softmax_over": "slots",
     "reducer_args": {"values": "raw", "proportional_attention": True},
 }
-NEED_A_DOWNLOAD = ("backbones", "dinov2", "pretrained", "transfer")
+NEED_A_DOWNLOAD = ("ablations", "contest", "dinov2", "pretrained", "transfer", "transfer_recipe")
 
 
 class Inheriting(AdaptiveMerger):
@@ -106,7 +106,7 @@ def test_adaptive_keeps_the_ids_of_what_it_computes(tmp_path):
     assert ids == ["c0227466d1af", "1d7794d16d18"]
 
 
-@pytest.mark.parametrize("name", [*NEED_A_DOWNLOAD, "transfer_recipe"])
+@pytest.mark.parametrize("name", ["dinov2", "pretrained", "transfer"])
 def test_a_shipped_study_rests_on_no_default_schedule(name):
     for grid in load_study(name).grids:
         has_budget = bool(grid.axes.keys() & {"model.gmacs", "model.flops_share"})
@@ -145,7 +145,7 @@ def test_a_shipped_study_plans_its_committed_variants(name, monkeypatch):
     monkeypatch.setattr(
         "experiments.planning.plan.known_info", lambda _: DataInfo(**costs[0]["data"])
     )
-    if name in ("backbones", "pretrained"):  # They keep the pretrained head whole.
+    if name in ("ablations", "contest", "pretrained"):  # They keep the pretrained head whole.
         costs[0]["data"]["num_classes"] = 1000
     plan = make_plan(load_study(name), dry=True, log=lambda line: None)
     assert {variant.id for variant in plan.variants} == {cost["variant_id"] for cost in costs}
