@@ -45,33 +45,34 @@ class Calibration:
                 break
             options = later
         bounds = [block_macs(config, counts) for counts in options]
-        index = _filling(options, bounds, forecast, self.macs, 0)
-        index = _filling(options, bounds, measure, self.macs, index)
+        index = filling(options, bounds, forecast, self.macs, 0)
+        index = filling(options, bounds, measure, self.macs, index)
         self.all_over_few *= measure(options[index]) / forecast(options[index])
         if measure(options[index]) > self.macs:  # Without its idle stages, it may still fit.
             return with_shares(config, shares, self.macs)
         return with_counts(config, options[index])
 
 
-def _filling(
+def filling(
     options: Sequence[TokenCounts],
     bounds: Sequence[int],
     cost: Callable[[TokenCounts], float],
-    macs: float,
+    budget: float,
     index: int,
+    full: float = FULL,
 ) -> int:
-    """The index of an option that fills `macs`, or else of the nearest below it, or the last.
+    """The index of an option that fills `budget`, or else of the nearest below it, or the last.
 
     It is the secant method, from `index`, on the cost as a function of its falling upper bound.
     """
     too_costly, fits, before = -1, len(options), (0, 0.0)
     while True:
         bound, found = bounds[index], cost(options[index])
-        too_costly, fits = (index, fits) if found > macs else (too_costly, index)
-        if FULL * macs <= found <= macs or fits - too_costly == 1:
+        too_costly, fits = (index, fits) if found > budget else (too_costly, index)
+        if full * budget <= found <= budget or fits - too_costly == 1:
             return min(fits, len(options) - 1)
         index = (too_costly + fits) // 2
         if (found - before[1]) * (bound - before[0]) > 0:
-            step = ((1 + FULL) / 2 * macs - found) * (bound - before[0]) / (found - before[1])
+            step = ((1 + full) / 2 * budget - found) * (bound - before[0]) / (found - before[1])
             index = bisect_left(bounds, -(bound + step), too_costly + 1, fits - 1, key=int.__neg__)
         before = bound, found

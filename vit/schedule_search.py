@@ -23,6 +23,7 @@ from vit.budget import (
     without_reducer,
 )
 from vit.calibration import Calibration
+from vit.clock import Clock
 from vit.config import ViTConfig, make_config
 from vit.cost import estimate_cost
 from vit.model import VisionTransformer
@@ -54,12 +55,14 @@ class Found(dict[str, Any]):
     is_mean: bool  # whether those two are means over the images, as the cost varies by image
     agreement: Agreement  # with the unmerged model, on the images that were held out
     trials: int
+    speedup: float | None = None  # as measured, if the budget was on the clock
 
     def summary(self) -> str:
+        speed = f" It is {self.speedup:.2f} times as fast here." if self.speedup else ""
         return (
             f"After {self.trials} trial{'s' * (self.trials > 1)}, the best model costs "
             f"{self.macs / 1e9:.3g} GMACs{' on average over these images' * self.is_mean}, or "
-            f"{self.flops_share:.1%} of the unmerged model's FLOPs. {self.agreement}"
+            f"{self.flops_share:.1%} of the unmerged model's FLOPs.{speed} {self.agreement}"
         )
 
 
@@ -85,6 +88,8 @@ def search(
     trials: int = DEFAULT_TRIALS,
     *,
     gmacs: float | None = None,
+    speedup: float | None = None,
+    batch_size: int = 1,
     reducer_args: Mapping[str, Any] | None = None,
     seed: int = 0,
     progress: bool = True,
@@ -97,7 +102,10 @@ def search(
     `image_sizes` are the sides to try, by default the model's own and up to seven lower ones. The
     model is left as it is, and runs on its own device and path, so accelerate it first.
 
-    If the reducer's count varies by image, the budget is for the mean cost of all these images.
+    With `speedup`, the budget is on this machine's clock: the result is at least that many times as
+    fast as the unmerged model, on batches of `batch_size`.
+
+    If the reducer's count varies by image, a budget of FLOPs is for these images' mean cost.
     With `reducer="none"`, the result is the largest image size that fits the budget.
 
     Each trial's distance, and any mean cost, is put into `distances`, and one that is already there
@@ -106,7 +114,12 @@ def search(
     check_own_model(model, "search")
     check_count("trials", trials)
     merging = with_untrained_reducer(model.config, reducer, reducer_args)
-    start, configs, macs = _starting_point(merging, gmacs, flops_share, image_sizes)
+    if speedup is None:
+        if batch_size != 1:
+            raise SettingError("batch_size is that of the timings, and needs speedup")
+        start, configs, macs = _starting_point(merging, gmacs, flops_share, image_sizes)
+    elif (gmacs, flops_share) != (None, None):
+        raise SettingError("speedup is a budget, and so are gmacs and flops_share; give only one")
 
     images = gather_images(batches, model, FEWEST_IMAGES)
     order = torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))
@@ -123,9 +136,19 @@ def search(
             known[key] = float(torch.cat([p.macs(config, on_few) for p in parts]).double().mean())
         return known[key]
 
-    calibration = Calibration(macs, partial(cost, on_few=True), cost)
-    fill = calibration.with_shares if varies_by_image(merging) else None
-    settings_of = cache(lambda candidate: _settings_of(candidate, configs, macs, fill))
+    clock = None if speedup is None else Clock(model, images, speedup, batch_size)
+    if clock:
+        configs = _at_each_size(merging, image_sizes, 0)
+        profile = default_profile(merging, unmerged_macs(merging) / clock.speedup)
+        settings_of = cache(lambda c: clock.with_shares(*_shape_of(c, configs, profile)))
+        first = _first_within(configs, profile, lambda c: clock.is_fast_enough(settings_of(c)))
+        if first is None:
+            raise clock.out_of_reach()
+        start = first
+    else:
+        calibration = Calibration(macs, partial(cost, on_few=True), cost)
+        fill = calibration.with_shares if varies_by_image(merging) else None
+        settings_of = cache(lambda candidate: _settings_of(candidate, configs, macs, fill))
     trials = 1 if reducer == "none" else trials
 
     with tqdm(total=trials, desc="Searching", unit="trial", disable=not progress) as bar:
@@ -138,7 +161,7 @@ def search(
                 return math.inf
             config = settings_of(candidate)
             if (key := json.dumps(_as_keywords(config))) not in tried:
-                if cost(config) > macs:
+                if not (clock.is_fast_enough(config) if clock else cost(config) <= macs):
                     return math.inf
                 if key not in known:
                     known[key] = measured.distance(config)
@@ -149,8 +172,10 @@ def search(
         distance_of(replace(start, profile=None))  # So the result is never worse than the default.
         _descend(start, distance_of, _moves(model.config.depth, random.Random(seed)))
 
-    _, best = min(tried.values(), key=lambda trial: trial[0])
+    ranked = [config for _, config in sorted(tried.values(), key=lambda trial: trial[0])]
+    best, speedup = clock.first_confirmed(ranked) if clock else (ranked[0], None)
     found = Found(_as_keywords(best))
+    found.speedup = speedup
     found.macs, found.is_mean, found.trials = int(cost(best)), varies_by_image(best), len(tried)
     found.flops_share = found.macs / unmerged_macs(model.config)
     found.agreement = reported.agreement(best)
@@ -182,7 +207,11 @@ def _starting_point(
     """The first candidate, the model at each size to try, and the budget in multiply-adds."""
     macs = budget_macs(config, gmacs, flops_share)
     configs = _at_each_size(config, image_sizes, macs)
-    start = _first_within(configs, default_profile(configs[0], macs), macs)
+
+    def fits(candidate: Candidate) -> bool:
+        return estimate_cost(_settings_of(candidate, configs, macs)).macs <= macs
+
+    start = _first_within(configs, default_profile(configs[0], macs), fits)
     if start is None:
         cheapest = _settings_of(Candidate(len(configs) - 1, _STEEPEST), configs, 0)
         is_square = len(set(config.image_shape)) == 1
@@ -253,20 +282,29 @@ def _settings_of(
         return without_reducer(config)
     if candidate.profile is None and fill is None:
         return with_usual_schedule(config, macs)
-    shares = dict((candidate.profile or default_profile(config, macs)).shares(config.depth))
+    shape = _shape_of(candidate, configs, default_profile(config, macs))
+    return (fill or partial(with_shares, macs=macs))(*shape)
+
+
+def _shape_of(
+    candidate: Candidate, configs: list[ViTConfig], default: Profile
+) -> tuple[ViTConfig, Shares]:
+    config = configs[candidate.size]
+    shares = dict((candidate.profile or default).shares(config.depth))
     for block, factor in candidate.factors:
         if block in shares:
             shares[block] *= factor
-    return (fill or partial(with_shares, macs=macs))(config, list(shares.items()))
+    return config, list(shares.items())
 
 
-def _first_within(configs: list[ViTConfig], profile: Profile, macs: float) -> Candidate | None:
+def _first_within(
+    configs: list[ViTConfig], profile: Profile, fits: Callable[[Candidate], bool]
+) -> Candidate | None:
     """The default schedule at the largest size where it fits, or else one that merges sooner."""
     candidates = (
         Candidate(size, shape) for shape in (profile, _STEEPEST) for size in range(len(configs))
     )
-    fitting = (c for c in candidates if estimate_cost(_settings_of(c, configs, macs)).macs <= macs)
-    return next(fitting, None)
+    return next(filter(fits, candidates), None)
 
 
 def _at_each_size(config: ViTConfig, sides: Sequence[int] | None, macs: float) -> list[ViTConfig]:

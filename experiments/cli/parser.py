@@ -91,6 +91,10 @@ def build_parser() -> argparse.ArgumentParser:
     search.add_argument("images", type=_path, nargs="+", metavar="IMAGE_OR_FOLDER")
     _add_budget(search)
     search.add_argument(
+        "--speedup", type=float, metavar="X", help="a budget on this machine's clock"
+    )
+    search.add_argument("--batch-size", type=_positive, metavar="N", help="to time (default: 1)")
+    search.add_argument(
         "--trials", type=_positive, metavar="N", help="schedules to try (default: 40)"
     )
     _add_image_count(search)

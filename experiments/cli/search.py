@@ -31,10 +31,11 @@ def search_command(arguments: Namespace) -> int:
         for key in (*BUDGET_KEYS, "reducer", "reducer_args")
         if key in settings
     }
-    options = {key: getattr(arguments, key) for key in (*BUDGET_KEYS, "reducer", "trials")}
+    keys = (*BUDGET_KEYS, "speedup", "batch_size", "reducer", "trials")
+    options = {key: getattr(arguments, key) for key in keys}
     asked |= {key: value for key, value in options.items() if value is not None}
-    if asked.keys().isdisjoint(BUDGET_KEYS):
-        raise UserError("give a budget, such as --flops-share 0.5 or --gmacs 9")
+    if asked.keys().isdisjoint((*BUDGET_KEYS, "speedup")):
+        raise UserError("give a budget, such as --flops-share 0.5, --gmacs 9 or --speedup 1.5")
     model, preprocessing, _ = open_model(arguments, settings)
 
     def batches() -> Iterator[Tensor]:

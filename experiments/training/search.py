@@ -37,7 +37,8 @@ class SavedDistances(dict[str, float]):
         super().__setitem__(trial, self.world.from_main(lambda: distance))
         if self.world.is_main:
             self.folder.write_note("search", self)
-            self.folder.report_progress(min(len(self), self.trials), self.trials)
+            done = sum("cost_on_few" not in key for key in self)  # The others are mean costs.
+            self.folder.report_progress(min(done, self.trials), self.trials)
         _stop_if_asked(self.world)
 
 

@@ -195,3 +195,59 @@ def test_bad_input_is_named(model, images, count, arguments, message):
 def test_images_of_another_size_are_refused(model):
     with pytest.raises(ValueError, match="Load it with that image_size"):
         search(model, images_for(model, batch=16, size=(16, 16)))
+
+
+@pytest.fixture
+def fake_clock(monkeypatch):
+    """A pass takes as long as its FLOPs, plus a share of the unmerged model's for each stage."""
+
+    def install(model, stage):
+        whole = vit.count_macs(model)
+
+        def seconds(timed, images):
+            timed(images)
+            assert images.shape == (3, 3, *timed.config.image_shape)
+            return estimate_cost(timed.config).macs / whole + stage * len(timed.reducers)
+
+        monkeypatch.setattr("vit.clock._seconds", seconds)
+        monkeypatch.setattr("vit.clock.SECONDS", 0)
+        monkeypatch.setattr("vit.clock.FEWEST_TURNS", 1)
+
+    return install
+
+
+def test_a_budget_on_the_clock_takes_fewer_stages_where_they_are_dear(images, fake_clock):
+    model, stages = tiny_model(image_size=32, depth=12), {}
+    for stage in (0.0, 0.1):
+        fake_clock(model, stage)
+        asked = {"flops_share": None, "speedup": 1.5, "batch_size": 3, "image_sizes": [32]}
+        found = search(model, images, trials=12, **asked)
+        loaded = vit.load_pretrained(model, **found)
+        stages[stage] = len(loaded.reducers)
+        seconds = vit.count_macs(loaded) / vit.count_macs(model) + stage * stages[stage]
+        assert found.speedup == pytest.approx(1 / seconds)
+        assert 1.5 <= found.speedup < 1.7
+    assert stages[0.1] < stages[0.0]
+
+
+def test_a_speed_out_of_reach_names_what_is_within_it(model, images, fake_clock):
+    fake_clock(model, 0.0)
+    asked = {"flops_share": None, "batch_size": 3, "reducer": "none", "image_sizes": [32, 16]}
+    found = search(model, images, speedup=2, **asked)
+    assert found["image_size"] == 16
+    with pytest.raises(ValueError, match=f"out of reach.* {found.speedup:.2f} times as fast"):
+        search(model, images, speedup=50, **asked)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"speedup": 1.5}, "give only one"),
+        ({"batch_size": 4}, "needs speedup"),
+        ({"flops_share": None, "speedup": 0.5}, "a number above 1"),
+        ({"flops_share": None, "speedup": 2, "batch_size": 0}, "batch_size = 0"),
+    ],
+)
+def test_a_bad_budget_on_the_clock_is_named(model, images, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        search(model, images, **arguments)
