@@ -27,9 +27,11 @@ def apply_linear(layer: nn.Module, x: Tensor, path: ExecutionPath, gelu: bool = 
 
 def is_stock(layer: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether calling `layer` can be skipped: nobody has replaced it, or hooked into it."""
+    if type(layer) not in kinds:
+        return False
     hooked = layer._forward_hooks or layer._forward_pre_hooks
     hooked = hooked or layer._backward_hooks or layer._backward_pre_hooks
-    return type(layer) in kinds and not hooked and "forward" not in vars(layer)
+    return not hooked and "forward" not in vars(layer)
 
 
 def linear(

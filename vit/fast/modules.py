@@ -5,6 +5,7 @@ they call the plain methods. vit/fast/check.py holds the other kernels to those 
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -192,28 +193,26 @@ class FastBlock(Block):
         # The routine gives each thread whole images, where oneDNN can keep them all busy.
         if bf16 and (torch.is_grad_enabled() or tokens.shape[0] < torch.get_num_threads()):
             return None
-        attn, mlp = self.attn, self.mlp
         if "attend" in vars(self) or "feed_forward" in vars(self):
             return None
+        attn, mlp, norm1, norm2 = _children(self, "attn", "mlp", "norm1", "norm2")
         if not (is_stock(attn, Attention, FastAttention) and is_stock(mlp, Mlp, FastMlp)):
             return None
         if attn.qk_norm or mlp.activation != "gelu":
             return None
-        layers = norm1, qkv, proj, norm2, fc1, fc2 = (
-            *(self.norm1, attn.qkv, attn.proj),
-            *(self.norm2, mlp.fc1, mlp.fc2),
-        )
+        (qkv, proj), (fc1, fc2) = _children(attn, "qkv", "proj"), _children(mlp, "fc1", "fc2")
         scales = {proj: self.ls1, fc2: self.ls2} if self.has_layer_scale else {}
         if not all(is_stock(scale, LayerScale) for scale in scales.values()):
             return None
+        layers = norm1, qkv, proj, norm2, fc1, fc2
         if not all(map(is_stock, layers, (nn.LayerNorm, nn.Linear, nn.Linear) * 2)):
             return None
         parameters: list[Tensor] = []
         for layer in layers:
-            weight, bias = layer.weight, layer.bias
-            if weight is None:
+            own = layer._parameters
+            if (weight := own.get("weight")) is None or "bias" not in own:
                 return None
-            bias = weight.new_zeros(len(weight)) if bias is None else bias
+            bias = weight.new_zeros(len(weight)) if own["bias"] is None else own["bias"]
             if layer in scales:  # Its gains fold into the layer.
                 gains = scales[layer].gamma
                 weight, bias = weight * gains[:, None], bias * gains
@@ -241,6 +240,11 @@ class FastBlock(Block):
     def _mlp(self, tokens: Tensor) -> Tensor:
         with self.execution_path.autocast(tokens):
             return super()._mlp(tokens)
+
+
+def _children(module: nn.Module, *names: str) -> list[Any]:
+    """Several times as fast as `getattr`, which shows when a model serves one image at a time."""
+    return [module._modules.get(name) for name in names]
 
 
 FAST_CLASSES: dict[type[nn.Module], type[nn.Module]] = {
