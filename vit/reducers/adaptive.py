@@ -13,13 +13,12 @@ A stage costs N²·D + M·N·D, and one more row of attention. The defaults of `
 docs/adaptive.md gives the equations, and credits the methods that this one builds on.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from vit.attention import Importance
 from vit.limits import MOST_PATCHES
 from vit.reducers.base import (
     LEAST_LOGIT,
@@ -30,7 +29,7 @@ from vit.reducers.base import (
     check_range,
     is_captured,
 )
-from vit.reducers.groups import places_of, row_picker, rows
+from vit.reducers.groups import image_indices, packed_rows, places_of
 from vit.validation import check_choice
 
 FAR = 4.0  # beyond any cosine distance
@@ -57,7 +56,7 @@ class AdaptiveMerger(Reducer):
     """
 
     before_mlp = True
-    needs_importance = True
+    needs_importance: Importance = True
 
     def __init__(
         self,
@@ -98,16 +97,16 @@ class AdaptiveMerger(Reducer):
         tokens, mass = at_least_fp32(tokens), at_least_fp32(context.mass_or_ones(tokens))
         salience = self._salience(tokens, mass, context.importance).detach()
         closeness = self._closeness(values)
-        rows_at = row_picker(closeness)
-        queries = self._choose_queries(closeness, rows_at, mass * salience**self.query_power)
-        shares = _shared_out(mass[:, None], rows_at(queries))
+        images = image_indices(tokens)
+        queries = self._choose_queries(closeness, mass * salience**self.query_power, images)
+        shares = _shared_out(mass[:, None], packed_rows(closeness, images, queries))
         received = shares.sum(dim=2)
         if context.place <= self.prune_until:
             chosen = None
             if context.wants_assignment:
                 chosen = (queries[..., None] == places_of(tokens)[:, None]).to(mass)
             power = min(self.mass_power, _PRUNED_MASS_POWER)
-            return Reduction(rows(tokens, queries).to(dtype), received**power, chosen)
+            return Reduction(tokens[images, queries].to(dtype), received**power, chosen)
 
         weights = shares * salience[:, None] ** self.value_power
         weights = weights / weights.sum(dim=2, keepdim=True)
@@ -138,9 +137,7 @@ class AdaptiveMerger(Reducer):
         return torch.rsub(products, unit * (FAR - 1), alpha=-unit / self.dim)
 
     @torch.no_grad()
-    def _choose_queries(
-        self, closeness: Tensor, rows_at: Callable[[Tensor], Tensor], claims: Tensor
-    ) -> Tensor:
+    def _choose_queries(self, closeness: Tensor, claims: Tensor, images: Tensor) -> Tensor:
         """(B, M): indices of tokens.
 
         A candidate is worth its claim times its distance to the nearest one with a stronger claim.
@@ -163,7 +160,7 @@ class AdaptiveMerger(Reducer):
         kept = worthiest(claims, _closest_stronger(closeness, ranks, ranks), 1)
         amounts = claims[:, None]
         for done in range(2, self.rounds + 1):
-            from_kept = rows_at(kept)
+            from_kept = packed_rows(closeness, images, kept)
             pooled = _shared_out(amounts, from_kept).sum(dim=2)
             ranks = _ranks(pooled, ladder[:, : kept.shape[1]])
             nearest = _closest_stronger(from_kept, ranks, claims.scatter(1, kept, ranks))

@@ -1,7 +1,5 @@
 """Merge tokens that each belong to exactly one group. `groups` (B, N) holds their outputs."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from einops import rearrange
@@ -61,9 +59,6 @@ def rows(matrices: Tensor, indices: Tensor) -> Tensor:
     return matrices[image_indices(matrices), indices]
 
 
-def row_picker(matrices: Tensor) -> Callable[[Tensor], Tensor]:
-    """`rows`, for contiguous matrices that are picked from several times. It copies faster."""
-    batch, count, _ = matrices.shape
-    stacked = matrices.flatten(0, 1)
-    firsts = torch.arange(0, batch * count, count, device=matrices.device)[:, None]
-    return lambda indices: F.embedding(indices + firsts, stacked)
+def packed_rows(matrices: Tensor, images: Tensor, indices: Tensor) -> Tensor:
+    """`rows`, with a faster copy for contiguous matrices. `images` are their `image_indices`."""
+    return F.embedding(indices.add(images, alpha=int(matrices.shape[1])), matrices.flatten(0, 1))
