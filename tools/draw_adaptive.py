@@ -38,8 +38,8 @@ SIDE, QUERIES = len(SCENE), 5
 class WatchedMerger(AdaptiveMerger):
     """Keeps the steps that a `Reduction` does not show."""
 
-    def _choose_queries(self, distance: Tensor, claims: Tensor) -> Tensor:
-        self.claims, self.queries = claims, super()._choose_queries(distance, claims)
+    def _choose_queries(self, closeness: Tensor, claims: Tensor, images: Tensor) -> Tensor:
+        self.claims, self.queries = claims, super()._choose_queries(closeness, claims, images)
         return self.queries
 
 

@@ -114,7 +114,7 @@ class Reducer(nn.Module):
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
     """For masses, ranks and logits in a half-precision model: bf16 cannot count past 256."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
 def check_range(name: str, value: object, most: float) -> None:
