@@ -3,6 +3,7 @@
 import copy
 import re
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import vit
 from tests.vit.helpers import images_for, own, tiny_config, tiny_model
 from vit.cost import estimate_cost, measuring_macs, note_more_macs
+from vit.execution import ExecutionPath
+from vit.fast.modules import install
 from vit.reducers.ats import ATS
 from vit.sequence import TokenSequence
 from vit.trunk import logits_from_trunk, with_reducers
@@ -188,6 +191,21 @@ def test_a_compiled_model_runs_its_blocks_eagerly():
     model = varying()
     images = images_for(model)
     assert_close(torch.compile(model, backend="eager")(images), model(images))
+
+
+def test_a_compiled_path_compiles_no_block_not_even_the_last(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr("vit.fast.compiled.compiled", partial(torch.compile, backend=backend))
+    model = varying()
+    install(model, ExecutionPath(skip_unused=True, compile=True))
+    with torch.no_grad():
+        assert_close(model(images_for(model)), varying()(images_for(model)))
+    assert not graphs
 
 
 def test_the_manuals_reducer_is_calibrated(monkeypatch):

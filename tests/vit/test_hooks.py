@@ -180,6 +180,19 @@ def test_reentrant_checkpointing_is_right_or_refused():
         losses_and_gradients(with_blocks_wrapped(tiny_model(**own(Balanced)), reentrant))
 
 
+@pytest.mark.parametrize("blocks", ["auto", "layers"])
+def test_both_passes_of_reentrant_checkpointing_choose_the_same_tokens_in_bf16(blocks):
+    model = tiny_model(heads=1, image_size=32, reducer="topk", merge_after=1, merge_tokens=40)
+    model = vit.accelerate(model, "bf16", blocks=blocks).train()
+    seen = []
+    model.reducers["1"].register_forward_pre_hook(lambda _, given: seen.append(given[1].importance))
+    model.reducers["1"].register_forward_hook(lambda *call: seen.append(call[2].tokens))
+    model.blocks[0] = checkpointed(model.blocks[0], CheckpointImpl.REENTRANT)
+    model(images_for(model, batch=max(3, torch.get_num_threads()))).sum().backward()
+    assert len(seen) == 4
+    assert all(map(torch.equal, seen[:2], seen[2:]))
+
+
 def test_a_compiled_model_with_compiled_blocks_is_saved_under_its_plain_names(tmp_path):
     model = tiny_model(reducer="patchmerger", merge_after=1, merge_tokens=4).eval()
     images = images_for(model)

@@ -4,6 +4,7 @@
 they call the plain methods. vit/fast/check.py holds the other kernels to those methods.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -53,7 +54,11 @@ class FastVisionTransformer(VisionTransformer):
         # Only the tokens that a head reads leave the last block.
         sequence = self.encode(sequence, start, stop=config.depth - 1)
         extra = int(config.distillation_token)
-        tokens = self.blocks[-1](sequence.tokens, sequence.attention_mass, queries=1 + extra)
+        # A length that varies by image would be compiled anew for each batch, as in `encode`.
+        varies = sequence.counts and self.execution_path.compile
+        is_eager = varies and not torch.compiler.is_dynamo_compiling()
+        with torch.compiler.set_stance("force_eager") if is_eager else nullcontext():
+            tokens = self.blocks[-1](sequence.tokens, sequence.attention_mass, queries=1 + extra)
         return replace(sequence, tokens=tokens, extra_tokens=extra, mass=None)
 
 
@@ -110,7 +115,7 @@ class FastAttention(Attention):
         with_importance: Importance = False,
         queries: int | None = None,
     ) -> Attended:
-        path = self.execution_path
+        path, heads = self.execution_path, self.heads
         if path.products == "torch" and path.attention == "fused":
             return super().forward(tokens, mass, with_importance, queries)
         qkv = apply_linear(self.qkv, tokens, path)
@@ -121,14 +126,14 @@ class FastAttention(Attention):
         if self._weighs_every_query(with_importance):
             weights, asked = attention_weights(q, k, bias), asking(with_importance, mass)
             mixed = join_heads(weights @ v)
-        elif path.attention == "fused" or is_small_inference(qkv, self.heads):
+        elif path.attention == "fused" or (not self.training and is_small_inference(qkv, heads)):
             mixed = join_heads(F.scaled_dot_product_attention(q[:, :, :queries], k, v, bias))
         elif queries is not None or not runs_eagerly_on_cpu(qkv):
             mixed = join_heads(attention_weights(q[:, :, :queries], k, bias) @ v)
         else:
             if self.qk_norm:
                 qkv = rearrange([q, k, v], "qkv b h t d -> b t (qkv h d)")
-            mixed = explicit_attention(qkv, self.heads, None if mass is None else log_mass(mass))
+            mixed = explicit_attention(qkv, heads, None if mass is None else log_mass(mass))
 
         if with_importance and weights is None:
             weights = attention_weights(q[:, :, :1], k, bias)
@@ -191,7 +196,11 @@ class FastBlock(Block):
             return None
         bf16 = path.precision == "bf16"
         # The routine gives each thread whole images, where oneDNN can keep them all busy.
-        if bf16 and (torch.is_grad_enabled() or tokens.shape[0] < torch.get_num_threads()):
+        if bf16 and tokens.shape[0] < torch.get_num_threads():
+            return None
+        # Reentrant checkpointing runs a block without gradients and then with them. Both passes
+        # must round alike, or a reducer would choose other tokens in the second.
+        if bf16 and (torch.is_grad_enabled() or tokens.requires_grad):
             return None
         if "attend" in vars(self) or "feed_forward" in vars(self):
             return None
