@@ -42,7 +42,12 @@ def search_command(arguments: Namespace) -> int:
         listed = tqdm(files, desc="Reading images", disable=None, leave=False)
         return (pixels[None] for _, pixels in readable_images(listed, preprocessing))
 
-    runtime = RuntimeSettings(device=arguments.device, threads=torch.get_num_threads())
+    # On CUDA, deterministic mode slows a scatter, which would mislead a budget on the clock.
+    runtime = RuntimeSettings(
+        device=arguments.device,
+        threads=torch.get_num_threads(),
+        deterministic="speedup" not in asked,
+    )
     with joined(runtime) as world:
         model = vit.accelerate(model.to(world.device), compile=False)
         try:

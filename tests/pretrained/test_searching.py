@@ -14,7 +14,8 @@ from analysis.records import load_records
 from analysis.report import report_files
 from analysis.study import Study
 from experiments.cli import main
-from experiments.cli.search import evenly
+from experiments.cli.parser import build_parser
+from experiments.cli.search import evenly, search_command
 from experiments.errors import UserError
 from experiments.planning.plan import make_plan
 from experiments.settings.study import load_study
@@ -193,6 +194,17 @@ def test_pasted_output_takes_no_argument_from_a_merged_source(
 def test_the_command_names_a_fault(checkpoint, photos, capsys, options, message):
     assert main(["search", str(checkpoint), str(photos), *options.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("budget", "expected"), [("--speedup=2", False), ("--gmacs=1", True)])
+def test_timings_are_not_in_deterministic_mode(checkpoint, photos, monkeypatch, budget, expected):
+    def joined(runtime):
+        raise UserError(f"deterministic = {runtime.deterministic}")
+
+    monkeypatch.setattr("experiments.cli.search.joined", joined)
+    arguments = build_parser().parse_args(["search", str(checkpoint), str(photos), budget])
+    with pytest.raises(UserError, match=f"deterministic = {expected}"):
+        search_command(arguments)
 
 
 def test_images_are_taken_from_all_over_a_folder():

@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import vit
 from tests.vit.helpers import images_for, tiny_model
+from vit.cascades import as_cascade
+from vit.clock import Clock
 from vit.cost import estimate_cost
 from vit.schedule_search import first_trial
 from vit.trials import Trials
@@ -228,6 +230,15 @@ def test_a_budget_on_the_clock_takes_fewer_stages_where_they_are_dear(images, fa
         assert found.speedup == pytest.approx(1 / seconds)
         assert 1.5 <= found.speedup < 1.7
     assert stages[0.1] < stages[0.0]
+
+
+def test_the_clock_leaves_out_a_cascades_second_pass(images, monkeypatch):
+    monkeypatch.setattr("vit.clock.SECONDS", 0)
+    cascade = as_cascade(tiny_model(**SHAPE), threshold=1.0, second_pass_share=1.0, first_size=16)
+    lengths = set()
+    cascade.blocks[0].register_forward_pre_hook(lambda _, given: lengths.add(given[0].shape[1]))
+    Clock(cascade, images, speedup=2, batch_size=1).measure(cascade.config)
+    assert lengths == {1 + cascade.config.num_patches}
 
 
 def test_a_speed_out_of_reach_names_what_is_within_it(model, images, fake_clock):
