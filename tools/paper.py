@@ -1,31 +1,31 @@
 """The figures and tables of this project's own results. Each makes one point, in one column."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
 from analysis.captions import difference_note, seed_note, sentences
 from analysis.comparisons import Comparison, planned_comparisons
 from analysis.documents import latex_document
-from analysis.figures import style
 from analysis.figures.differences import draw_differences
 from analysis.figures.pictures import Picture, patch_rows, picture_chart, summary_row
 from analysis.figures.plane import draw_plane
-from analysis.figures.style import Chart, Look
+from analysis.figures.ranking import ranking_chart
+from analysis.figures.style import Chart
 from analysis.figures.tradeoff import draw_tradeoff, tradeoff_rows
-from analysis.grouping import group_by
 from analysis.methods import METHODS
+from analysis.ranking import Ranking, Trial
 from analysis.report import Renderer, item_files
 from analysis.results import Result
 from analysis.study import Study
 from analysis.tables import cells
 from analysis.tables.accuracy import comparison_table
+from analysis.tables.ranking import ranking_table
 from analysis.tables.table import Column, Table
 
-STUDIES = ("transfer", "imagenette", "backbones", "dinov2")
+STUDIES = ("transfer", "imagenette", "contest")
 # The grids of transfer.toml that show what merging does to each patch size.
 BY_PATCH_SIZE = (
     *("patch 8", "patch 8 halfway", "patch 8 with PatchMerger", "patch 8 with adaptive"),
@@ -40,41 +40,17 @@ IMAGENETTE_ROWS = {
     "P16 unmerged": "Patch 16",
     "P32 unmerged": "Patch 32",
 }
-BACKBONES = {
-    "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": "ViT-Ti/16",
-    "timm/vit_small_patch16_224.augreg_in21k_ft_in1k": "ViT-S/16",
-    "google/vit-base-patch16-224": "ViT-B/16",
-    "facebook/dinov2-small": "DINOv2-S",
-}
-BUDGETS = {"1/2": 0.5, "2/5": 0.4}
-
-
-class Contest(NamedTuple):
-    """The methods on one frozen backbone, at one budget."""
-
-    backbone: str
-    budget: str
-    full: Result
-    adaptive: Result
-    rivals: list[Result]
-
-    @property
-    def rival(self) -> Result:
-        return max(self.rivals, key=_agreement)
-
-    @property
-    def by_title(self) -> dict[str, Result]:
-        rivals = {METHODS[result.variant.reducer].title: result for result in self.rivals}
-        return rivals | {"Adaptive": self.adaptive}
+# The change in DeiT-S's top-1 on all of ImageNet at half its FLOPs, from the rerun by Ishibashi and
+# Meng, github.com/ri0097fx/token-reduction-survey (c96291a).
+PUBLISHED_CHANGES = {"diffrate": -1.06, "mctf": -1.16, "tome": -1.76, "tofu": -2.26, "topk": -5.45}
 
 
 def paper_files(
     studies: Mapping[str, Study], pictures: Sequence[Picture], render: Renderer
 ) -> dict[str, bytes]:
     """Return each file's contents. `studies` has STUDIES, and `pictures` are of a ViT-B/16."""
-    transfer, imagenette, *frozen = (studies[name] for name in STUDIES)
-    contests = [contest for study in frozen for contest in _contests(study)]
-    rivals = _capitalised(planned_comparisons(transfer)[0])
+    transfer, imagenette, contest = (studies[name] for name in STUDIES)
+    rivals = _at_equal_cost(transfer)
     seeds, (unmerged,) = seed_note(transfer.results), transfer.grid("unmerged")
     assert unmerged.score is not None
     ranked = rivals.differences().sort_values("difference", ascending=False)
@@ -107,14 +83,7 @@ def paper_files(
             "which is the baseline. Bars give 95% intervals, paired over seeds and images.",
             partial(draw_differences, transfer, ranked),
         ),
-        Chart(
-            "backbones",
-            "The methods across backbones",
-            "Agreement is how often a frozen model gives the unmerged model's answer. "
-            "The ViTs classify 1,300 ImageNet images, and "
-            "DINOv2 707 of Caltech-101 by their nearest neighbours.",
-            partial(_draw_backbones, contests),
-        ),
+        ranking_chart(Ranking(contest)),
         replace(
             picture_chart([patches], patch_rows, summary_row),
             name="merging",
@@ -124,17 +93,25 @@ def paper_files(
             "weight in its group. The photograph is by Stefan van der Walt (CC0).",
         ),
         replace(comparison_table(transfer, rivals), name="equal_cost"),
-        _contests_table(contests),
+        ranking_table(Ranking(contest, ["methods", "lower resolution"])),
+        _published_table(contest),
         comparison_table(imagenette, _imagenette(imagenette)),
     ]
     document = latex_document("Accuracy for FLOPs in Vision Transformers", items, two_columns=True)
     return item_files(items, render) | {"paper.tex": document.encode()}
 
 
-def _capitalised(comparison: Comparison) -> Comparison:
-    """Capitalise the names of grids, to match the methods' titles in the other figures."""
+def _at_equal_cost(transfer: Study) -> Comparison:
+    """The study's first comparison, with PatchMerger as published beside our fitted form."""
+    comparison = planned_comparisons(transfer)[0]
+    ((unmerged, rivals),) = comparison.contenders.items()
     names = {result: name[0].upper() + name[1:] for result, name in comparison.names.items()}
-    return replace(comparison, names=names)
+    published = {
+        transfer.grid(f"published over {axis}")[0]: f"PatchMerger as published, over {axis}"
+        for axis in ("inputs", "outputs")
+    }
+    names |= published | {transfer.grid("PatchMerger")[0]: "PatchMerger, our fitted form"}
+    return replace(comparison, contenders={unmerged: [*published, *rivals]}, names=names)
 
 
 def _imagenette(study: Study) -> Comparison:
@@ -153,85 +130,39 @@ def _draw_patch_sizes(study: Study) -> Figure:
     return draw_tradeoff(rows, "mmacs", study.metric, height=2.5)
 
 
-def _contests(study: Study) -> Iterator[Contest]:
-    for full in study.grid("unmerged"):
-        backbone = BACKBONES[str(full.variant.settings["pretrained"])]
-        for budget, share in BUDGETS.items():
-            merged = [
-                result
-                for result in study.results
-                if result.original is full and share - 0.05 < result.macs / full.macs <= share
-            ]
-            (adaptive,) = (result for result in study.grid("adaptive") if result in merged)
-            rivals = [result for result in study.grid("rivals") if result in merged]
-            yield Contest(backbone, budget, full, adaptive, rivals)
+def _published_table(contest: Study) -> Table:
+    """Set DeiT-S's results beside the published ones, with and without the search."""
+    ranking = Ranking(contest)
+    as_published = {r.variant.reducer: r for r in contest.grid("published schedules")}
+    (deit,) = {result.original for result in as_published.values()}
+    assert deit is not None
+    half = Trial(deit, ranking.budgets[0])
+    searched = {entry.method: entry.results[half] for entry in ranking.contenders}
 
+    def change(results: Mapping[str, Result], method: str) -> str | None:
+        return cells.difference(results[method].minus(deit)) if method in results else None
 
-def _agreement(result: Result) -> float:
-    assert result.agreement is not None
-    return result.agreement.value
+    def agreement(results: Mapping[str, Result], method: str) -> str | None:
+        estimate = results[method].agreement if method in results else None
+        return estimate and cells.percent(estimate.value)
 
+    def published(method: str) -> str | None:
+        return cells.signed(PUBLISHED_CHANGES[method]) if method in PUBLISHED_CHANGES else None
 
-def _draw_backbones(contests: Sequence[Contest]) -> Figure:
-    by_backbone = group_by(contests, lambda contest: contest.backbone)
-    titles = sorted(
-        contests[0].by_title, key=lambda title: sum(_agreement(c.by_title[title]) for c in contests)
-    )
-    figure = style.new_figure(height=3.3)
-    axes = figure.subplots(2, len(by_backbone) // 2, sharex=True, sharey=True).flat
-    for ax, (backbone, pair) in zip(axes, by_backbone.items(), strict=True):
-        for row, title in enumerate(titles):
-            method = METHODS[pair[0].by_title[title].variant.reducer]
-            look = Look(method.colour, method.marker)
-            half, less = (_agreement(contest.by_title[title]) for contest in pair)
-            ax.plot([less, half], [row, row], **look.line(marker="", linewidth=0.7, zorder=2))
-            ax.plot(half, row, **look.line())
-            ax.plot(less, row, **look.line(**_hollow(look)))
-        ax.set_yticks(range(len(titles)), titles)
-        ax.tick_params(axis="y", length=0)
-        ax.margins(0.1, 0.08)
-        ax.set_title(backbone, loc="left")
-        if ax.get_subplotspec().is_last_row():
-            ax.set_xlabel("Agreement (%)")
-    filled = Look(style.GREY, "o", dashes="")
-    key = {
-        "1/2 of the FLOPs": filled.symbol(),
-        "2/5 of the FLOPs": filled.symbol(**_hollow(filled)),
-    }
-    style.add_legend(figure, key)
-    return figure
-
-
-def _hollow(look: Look) -> dict[str, object]:
-    return {"markerfacecolor": "white", "markeredgecolor": look.colour, "markeredgewidth": 0.7}
-
-
-def _contests_table(contests: Sequence[Contest]) -> Table:
-    def speed_up(contest: Contest, result: Result) -> str | None:
-        machine = min(result.speeds.keys() & contest.full.speeds.keys(), default=None)
-        return cells.ratio(result.speedup_over(contest.full, machine), "×")
-
-    columns: list[Column[Contest]] = [
-        Column("Backbone", lambda c: c.backbone, is_text=True),
-        Column("FLOPs", lambda c: c.budget),
-        Column("Adaptive (%)", lambda c: cells.percent(_agreement(c.adaptive))),
-        Column("Speed-up", lambda c: speed_up(c, c.adaptive)),
-        Column("Best rival", lambda c: METHODS[c.rival.variant.reducer].title, is_text=True),
-        Column("Rival (%)", lambda c: cells.percent(_agreement(c.rival))),
-        Column("Its speed-up", lambda c: speed_up(c, c.rival)),
-        Column(
-            "Adaptive minus rival", lambda c: cells.difference(c.adaptive.agreement_minus(c.rival))
+    columns: list[Column[str]] = [
+        Column("Method", lambda method: METHODS[method].title, is_text=True),
+        Column("Published", published),
+        *(
+            Column(heading, partial(cell, results), span=span)
+            for span, results in [("Published schedule", as_published), ("Searched", searched)]
+            for heading, cell in [("Top-1", change), ("Agrees", agreement)]
         ),
     ]
-    batches = {
-        speed.batch_size for contest in contests for speed in contest.adaptive.speeds.values()
-    }
     caption = sentences(
-        "Percentages are agreement with the unmerged model",
-        "Speed-ups are relative to that model, on one CPU core at batch size "
-        + " or ".join(map(str, sorted(batches))),
-        "The best rival is chosen on these same images",
-        difference_note(contest.adaptive for contest in contests),
+        "“Published” is the change in top-1 on all of ImageNet, in the rerun by Ishibashi and Meng",
+        "The other columns are ours, on 1,300 images. “Agrees” is agreement with the unmerged "
+        "model, in per cent",
+        difference_note(searched.values()),
     )
-    groups = group_by(contests, lambda contest: contest.backbone).values()
-    return Table.build("backbones", "Merging with no training", caption, columns, groups)
+    methods = list(dict.fromkeys([*PUBLISHED_CHANGES, *searched]))
+    return Table.build("deit", "DeiT-S at half its FLOPs", caption, columns, [methods])
