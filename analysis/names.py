@@ -76,6 +76,8 @@ class Names:
         of_model = distinguishing(design.variants, set(extras) - set(of_reducer))
         for users in group_by(design.variants, lambda variant: variant.reducer).values():
             useful = {*of_model, *distinguishing(users, of_reducer)}
+            # Without its own argument, a variant would pass for the reducer's usual form.
+            useful |= {k for k in differing(users, of_reducer) if k.startswith("reducer_args.")}
             usual = _usual_arguments(users)
             for variant in users:
                 keys = useful & {*variant.varied, *_NAMED_FOR_ALL}
