@@ -226,7 +226,7 @@ def test_a_mean_cost_is_marked_everywhere(report, tmp_path):
     contest.add("methods", SMALL, 0.5, "adaptive", 0.01, share=0.5, cascade=True)
     charts = report([*contest.records(ranking=[]), *contest.timings()])
     out = tmp_path / "out"
-    name = "Adaptive, in a cascade, searched, within 50%"
+    name = "Adaptive, in a cascade, within 50%"
     for table in ("results", "costs", "head_to_head", "throughput", "searches"):
         rows = (out / "tables" / f"{table}.md").read_text("utf-8").splitlines()[4:]
         assert {(name in row, "| mean " in row) for row in rows} <= {(True, True), (False, False)}

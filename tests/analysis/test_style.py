@@ -179,6 +179,15 @@ def test_each_variant_meets_the_baseline_with_its_own_model_and_budget(tmp_path)
     }
 
 
+def test_each_ablation_is_named_by_its_own_argument(tmp_path):
+    contest, usual = Contest([TINY]), dict.fromkeys("abcde", 1)
+    for key in usual:
+        ablation = merger(reducer="mine:Mine", reducer_args=usual | {key: 0})
+        contest.add("all", TINY, 0.5, changed=0.1, search=False, **ablation)
+    _, *ablations = names(tmp_path, contest.records([]))
+    assert sorted(name.rpartition(", ")[2] for name in ablations) == [f"{key} = 0" for key in usual]
+
+
 def test_a_name_gives_the_budget_and_only_what_tells_it_from_the_others(tmp_path):
     contest = Contest([TINY, DINO])
     for budget, tokens, arguments in [(0.5, 9, {}), (0.4, 8, {}), (0.4, 7, {}), (0.4, 8, {"x": 1})]:

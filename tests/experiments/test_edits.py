@@ -130,7 +130,8 @@ def test_the_releases_records_and_checkpoints_are_outdated_by_an_edit(state, tmp
 
 
 @pytest.mark.parametrize("file", sorted(published.RESULTS.glob("*.jsonl")), ids=lambda f: f.stem)
-def test_committed_runs_hold_for_todays_code(file):
+def test_committed_runs_hold_for_todays_code(file, monkeypatch):
+    monkeypatch.syspath_prepend(published.RESULTS.with_name("studies"))  # a study's own reducers
     for run in published.published_runs(file).values():
         settings = RunSettings.from_record(run)
         now = {"behaviour": probes.behaviour_of(settings, None)}
