@@ -144,7 +144,7 @@ def _published_table(contest: Study) -> Table:
 
     def agreement(results: Mapping[str, Result], method: str) -> str | None:
         estimate = results[method].agreement if method in results else None
-        return estimate and cells.percent(estimate.value)
+        return cells.percent(estimate.value) if estimate else None
 
     def published(method: str) -> str | None:
         return cells.signed(PUBLISHED_CHANGES[method]) if method in PUBLISHED_CHANGES else None
