@@ -80,10 +80,10 @@ def test_every_recorded_setting_has_a_released_default(reducer):
 
 
 def test_old_records_keep_their_meaning():
-    variants = collect_variants(load_records(RESULTS / "transfer.jsonl"))
+    variants = collect_variants(load_records(RESULTS / "pretrained.jsonl"))
     adaptive = next(variant for variant in variants if variant.reducer == "adaptive")
     assert adaptive.settings["reducer_args.prune_until"] == 0
-    assert sum(variant.reducer == "patchmerger_fitted" for variant in variants) == 16
+    assert sum(variant.reducer == "patchmerger_fitted" for variant in variants) == 4
     model = RunSettings.from_record(adaptive.cost.model_dump()).model
     assert model.reducer_args == {"prune_until": 0, "contrast_power": 0}
 
