@@ -50,7 +50,8 @@ def draw_differences(study: Study, rows: pd.DataFrame) -> Figure:
     ax = figure.subplots()
     plot_differences(rows, ax)
     metric = METRICS[study.metric]
-    ax.set_xlabel(f"Difference in {metric.title.lower()}{' (points)' * (metric.unit == '%')}")
+    label = f"Difference in {metric.title.lower()}{' (points)' * (metric.unit == '%')}"
+    ax.set_xlabel(label, loc="right")  # Long names leave the axes narrower than their label.
     key = {"Baseline": Look(style.BLACK, "").symbol(**style.BASELINE)}
     if rows["difference_low"].notna().any():
         key[style.INTERVAL] = Look(style.GREY, "").symbol()

@@ -114,7 +114,7 @@ def leader_table(ranking: Ranking) -> Table:
     title = f"Differences from the leader, {leader.name}" if leader else ""
     lead = "Each number is a method's score minus the leader's, in points"
     verdicts = [_verdict(ranking, *measure) for measure in _measures(ranking).items()]
-    caveat = "The leader was chosen on these same images"
+    caveat = "The leader was chosen on these same images" * (len(ranking.contenders) > 1)
     return _differences(ranking, "ranking_leader", title, entries, [*verdicts, lead, caveat])
 
 
