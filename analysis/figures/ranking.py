@@ -15,6 +15,7 @@ from analysis.figures.style import Chart, Look
 from analysis.ranking import Entry, Ranking
 
 _TICKS = (0, 25, 50, 70, 80, 90, 95, 98, 99, 100)
+_LEAST_SPAN = 10  # of the x axis, in points of FLOPs
 _POLE = 100.5  # The y axis is logarithmic in the distance from here, so that 100 has a place.
 
 
@@ -55,6 +56,9 @@ def _draw(ranking: Ranking, entries: list[Entry]) -> Figure:
                 ax.plot(*np.transpose(points), **look.small(**fill))
         ax.set_title(style.drawable(ranking.title(backbone), 26), loc="left", pad=3)
         _stretch(ax)
+    low, high = axes[0].get_xlim()
+    if high - low < _LEAST_SPAN:  # With one budget, the axis would magnify differences of no note.
+        axes[0].set_xlim((low + high - _LEAST_SPAN) / 2, (low + high + _LEAST_SPAN) / 2)
 
     legend: dict[str, Artist] = {
         ranking.label(entry): look.symbol(**look.hollow if entry.has_mean_cost else {})

@@ -151,6 +151,14 @@ def test_one_backbone_needs_no_count_of_backbones(tmp_path):
     assert ranking_table(ranked(tmp_path, contest)).headings == ["#", "Method", "Agrees", "Top-1"]
 
 
+def test_one_budget_does_not_magnify_the_axis_of_flops(report):
+    contest = Contest([TINY])
+    contest.add("methods", TINY, 0.4, "tome", 0.1, share=0.3975)
+    contest.add("methods", TINY, 0.4, "adaptive", 0.05, share=0.398)
+    figure = report(contest.records(["methods"]))["agreement_vs_flops"].figure()
+    assert figure.axes[0].get_xlim() == pytest.approx((34.775, 44.775))
+
+
 def test_fixed_schedules_land_in_the_same_rows_as_searched_ones(tmp_path):
     contest = Contest([TINY, SMALL])
     for number, backbone in enumerate((TINY, SMALL)):
