@@ -51,8 +51,6 @@ _PHRASES: dict[tuple[str, Value], str] = {
 _NAMED_IF_SET = (CASCADE, "afterwards", "fit.images", "train.distill", PER_BLOCK, "search")
 # These have no usual value, so if they vary, every variant names its own.
 _NAMED_FOR_ALL = (DATASET, "pretrained", "softmax_over")
-# Their defaults have changed, so they may differ although no grid sets them.
-_NEW_DEFAULTS = ("reducer_args.prune_until", "reducer_args.contrast_power")
 MOST_SERIES = 6  # Past this many, a legend no longer tells a method's forms apart.
 
 
@@ -77,11 +75,11 @@ class Names:
         for users in group_by(design.variants, lambda variant: variant.reducer).values():
             useful = {*of_model, *distinguishing(users, of_reducer)}
             # Without its own argument, a variant would pass for the reducer's usual form.
-            useful |= {k for k in differing(users, of_reducer) if k.startswith("reducer_args.")}
+            # It may differ although no grid sets it, if its default has changed.
+            arguments = {k for k in differing(users, of_reducer) if k.startswith("reducer_args.")}
             usual = _usual_arguments(users)
             for variant in users:
-                keys = useful & {*variant.varied, *_NAMED_FOR_ALL}
-                keys |= set(differing(users, _NEW_DEFAULTS))
+                keys = useful & {*variant.varied, *_NAMED_FOR_ALL} | arguments
                 keys -= {key for key, _ in usual & variant.settings.items()}
                 keys.add(SEARCH_BUDGET)
                 keys |= {key for key in _NAMED_IF_SET if variant.settings.get(key)}
