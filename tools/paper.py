@@ -81,7 +81,7 @@ def paper_files(
             "The methods at equal cost",
             "Each method is trained at no more than 58% of the FLOPs of the unmerged model, "
             "which is the baseline. Bars give 95% intervals, paired over seeds and images.",
-            partial(draw_differences, transfer, ranked),
+            partial(draw_differences, transfer, ranked, rivals.baseline_phrase),
         ),
         ranking_chart(Ranking(contest)),
         replace(

@@ -40,11 +40,11 @@ def difference_charts(study: Study, comparison: Comparison) -> Iterator[Chart]:
             seed_note(comparison.names, intervals=False),
             difference_note(comparison.names, "Bars"),
         )
-        draw = partial(draw_differences, study, rows)
+        draw = partial(draw_differences, study, rows, comparison.baseline_phrase)
         yield Chart(comparison.name, comparison.title, caption, draw)
 
 
-def draw_differences(study: Study, rows: pd.DataFrame) -> Figure:
+def draw_differences(study: Study, rows: pd.DataFrame, baseline: str) -> Figure:
     lines = sum(style.drawable(name, NAME_CHARACTERS).count("\n") + 1.4 for name in rows["name"])
     figure = style.new_figure(height=0.55 + style.LINE_HEIGHT * lines, grows=False)
     ax = figure.subplots()
@@ -52,7 +52,7 @@ def draw_differences(study: Study, rows: pd.DataFrame) -> Figure:
     metric = METRICS[study.metric]
     label = f"Difference in {metric.title.lower()}{' (points)' * (metric.unit == '%')}"
     ax.set_xlabel(label, loc="right")  # Long names leave the axes narrower than their label.
-    key = {"Baseline": Look(style.BLACK, "").symbol(**style.BASELINE)}
+    key = {f"Zero: {baseline}": Look(style.BLACK, "").symbol(**style.BASELINE)}
     if rows["difference_low"].notna().any():
         key[style.INTERVAL] = Look(style.GREY, "").symbol()
     style.add_legend(figure, key)

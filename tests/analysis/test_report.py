@@ -366,7 +366,8 @@ def test_a_difference_rests_on_the_seeds_in_common_and_says_so(report, tmp_path)
     assert "leaves out the seeds that only one side has" in caption
     assert [line[-4:] for line in lines[3:]] == [" 5 |", " 5 |", " 3 |"]
     assert re.search(r"\+1\.17 \[.*\| 3 \|", (tables / "head_to_head.md").read_text("utf-8"))
-    assert {"many (5 seeds)", "few (3 seeds)"} <= words(charts["comparison_any_loss"])
+    drawn = words(charts["comparison_any_loss"])
+    assert {"many (5 seeds)", "few (3 seeds)", "Zero: “whole”"} <= drawn
 
 
 def test_batch_sizes_are_never_mixed(report, tmp_path):
