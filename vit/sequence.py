@@ -15,7 +15,7 @@ from vit.reducers.base import Context, Reducer, Reduction, at_least_fp32
 from vit.reducers.groups import rows
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Nothing changes one in place, but freezing it would make it slow to build.
 class TokenSequence:
     tokens: Tensor  # (B, T, D): the class token, the extra tokens, and then the patch tokens
     class_tokens: int

@@ -75,7 +75,7 @@ def test_it_matches_at_other_widths(width, heads):
 
 
 def merging_by(function, importance=False):
-    reducer = SimpleNamespace(needs_importance=importance)
+    reducer = SimpleNamespace(needs_importance=importance, needs_keys=True)
     return SimpleNamespace(reducer=reducer, after_attention=function)
 
 

@@ -4,6 +4,7 @@ torch sends fp32 products to MKL, which runs at half of oneDNN's speed on AMD's 
 In bf16 it uses oneDNN, but adds the bias and the GELU in passes of their own.
 """
 
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 
 from vit.execution import ExecutionPath
 from vit.fast.hardware import has_avx2_alone, widened
+
+_HOOKS = itemgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 
 
 def apply_linear(layer: nn.Module, x: Tensor, path: ExecutionPath, gelu: bool = False) -> Tensor:
@@ -27,11 +32,12 @@ def apply_linear(layer: nn.Module, x: Tensor, path: ExecutionPath, gelu: bool = 
 
 def is_stock(layer: nn.Module, *kinds: type[nn.Module]) -> bool:
     """Whether calling `layer` can be skipped: nobody has replaced it, or hooked into it."""
-    if type(layer) not in kinds:
-        return False
-    hooked = layer._forward_hooks or layer._forward_pre_hooks
-    hooked = hooked or layer._backward_hooks or layer._backward_pre_hooks
-    return not hooked and "forward" not in vars(layer)
+    return type(layer) in kinds and not is_altered(vars(layer))
+
+
+def is_altered(state: dict[str, Any]) -> bool:
+    """Whether a module, given by its `vars`, has a hook or a `forward` of its own."""
+    return "forward" in state or any(_HOOKS(state))
 
 
 def linear(

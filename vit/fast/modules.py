@@ -6,6 +6,7 @@ they call the plain methods. vit/fast/check.py holds the other kernels to those 
 
 from contextlib import nullcontext
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -35,8 +36,8 @@ from vit.execution import PLAIN, ExecutionPath, runs_eagerly_on_cpu
 from vit.fast.attention import explicit_attention, is_small_inference
 from vit.fast.compiled import MAX_STATIC_REDUCERS, compilable
 from vit.fast.copies import cut_patches
-from vit.fast.linear import apply_linear, is_stock, linear
-from vit.fast.native.block import BlockSpec, NativeBlock
+from vit.fast.linear import apply_linear, is_altered, is_stock, linear
+from vit.fast.native.block import BlockSpec, NativeBlock, is_sound
 from vit.fast.native.library import Unavailable
 from vit.model import VisionTransformer
 from vit.patches import patchify
@@ -172,12 +173,13 @@ class FastBlock(Block):
         if merge is None:
             return native.whole(tokens, mass, self._factors(tokens, 2), queries)
 
-        with_importance = merge.reducer.needs_importance
+        with_importance, with_keys = merge.reducer.needs_importance, merge.reducer.needs_keys
         from_all = self.attn._weighs_every_query(with_importance)
         if from_all and asking(with_importance, mass) is not None:
             return super().forward(tokens, mass, queries, merge)
         asked = tokens.shape[1] if from_all else int(bool(with_importance))
-        tokens = merge.after_attention(*native.attend(tokens, mass, self._factors(tokens), asked))
+        halfway = native.attend(tokens, mass, self._factors(tokens), asked, with_keys)
+        tokens = merge.after_attention(*halfway)
         if not native.accepts(tokens):
             return self.feed_forward(tokens)
         return native.feed_forward(tokens, self._factors(tokens))
@@ -202,40 +204,14 @@ class FastBlock(Block):
         # must round alike, or a reducer would choose other tokens in the second.
         if bf16 and (torch.is_grad_enabled() or tokens.requires_grad):
             return None
-        if "attend" in vars(self) or "feed_forward" in vars(self):
-            return None
-        attn, mlp, norm1, norm2 = _children(self, "attn", "mlp", "norm1", "norm2")
-        if not (is_stock(attn, Attention, FastAttention) and is_stock(mlp, Mlp, FastMlp)):
-            return None
-        if attn.qk_norm or mlp.activation != "gelu":
-            return None
-        (qkv, proj), (fc1, fc2) = _children(attn, "qkv", "proj"), _children(mlp, "fc1", "fc2")
-        scales = {proj: self.ls1, fc2: self.ls2} if self.has_layer_scale else {}
-        if not all(is_stock(scale, LayerScale) for scale in scales.values()):
-            return None
-        layers = norm1, qkv, proj, norm2, fc1, fc2
-        if not all(map(is_stock, layers, (nn.LayerNorm, nn.Linear, nn.Linear) * 2)):
-            return None
-        parameters: list[Tensor] = []
-        for layer in layers:
-            own = layer._parameters
-            if (weight := own.get("weight")) is None or "bias" not in own:
-                return None
-            bias = weight.new_zeros(len(weight)) if own["bias"] is None else own["bias"]
-            if layer in scales:  # Its gains fold into the layer.
-                gains = scales[layer].gamma
-                weight, bias = weight * gains[:, None], bias * gains
-            parameters += [weight, bias]
-        spec = BlockSpec(qkv.in_features, attn.heads, fc1.out_features, norm1.eps, norm2.eps, bf16)
-        native = NativeBlock(spec, parameters)
-        if not (native.is_sound() and native.accepts(tokens, mass)):
+        if (stock := _stock_block(self, bf16)) is None or not is_sound(*stock):
             return None
         try:
-            spec.routines()
+            native = NativeBlock(*stock)
         except Unavailable:  # The model was pickled on another machine.
             self.execution_path = replace(path, blocks="layers")
             return None
-        return native
+        return native if native.accepts(tokens, mass) else None
 
     # Stochastic depth stays outside these two, or each block's rate would need a graph of its own.
     @compilable
@@ -251,9 +227,50 @@ class FastBlock(Block):
             return super()._mlp(tokens)
 
 
-def _children(module: nn.Module, *names: str) -> list[Any]:
-    """Several times as fast as `getattr`, which shows when a model serves one image at a time."""
-    return [module._modules.get(name) for name in names]
+_BLOCK_PARTS = itemgetter("norm1", "attn", "norm2", "mlp")
+_ATTENTION_PARTS, _MLP_PARTS = itemgetter("qkv", "proj"), itemgetter("fc1", "fc2")
+_WEIGHT_AND_BIAS = itemgetter("weight", "bias")
+_LAYER_CLASSES = (nn.LayerNorm, nn.Linear, nn.Linear) * 2
+_STOCK_CLASSES = {
+    (attention, mlp, *_LAYER_CLASSES, *scales)
+    for attention in (Attention, FastAttention)
+    for mlp in (Mlp, FastMlp)
+    for scales in ((), (LayerScale, LayerScale))
+}
+
+
+def _stock_block(block: Block, bf16: bool) -> tuple[BlockSpec, list[Tensor]] | None:
+    """The block's sizes and parameters, or None if a user has changed what it computes.
+
+    This runs at every call, so it reads dictionaries: a module's attributes are much slower.
+    """
+    own: dict[str, Any] = vars(block)
+    if "attend" in own or "feed_forward" in own:
+        return None
+    try:
+        norm1, attn, norm2, mlp = _BLOCK_PARTS(own["_modules"])
+        qkv, proj = _ATTENTION_PARTS(attn._modules)
+        fc1, fc2 = _MLP_PARTS(mlp._modules)
+        scales = (block.ls1, block.ls2) if own["has_layer_scale"] else ()
+        modules = attn, mlp, norm1, qkv, proj, norm2, fc1, fc2, *scales
+        if tuple(map(type, modules)) not in _STOCK_CLASSES:
+            return None
+        states = list(map(vars, modules))
+        if any(map(is_altered, states)) or attn.qk_norm or mlp.activation != "gelu":
+            return None
+        layers = [_WEIGHT_AND_BIAS(state["_parameters"]) for state in states[2:8]]
+    except (AttributeError, KeyError):  # A part has been taken out, as by pruning.
+        return None
+    parameters: list[Tensor] = []
+    for weight, bias in layers:
+        if weight is None:
+            return None
+        parameters += weight, weight.new_zeros(len(weight)) if bias is None else bias
+    for first, scale in zip((4, 10), scales, strict=False):  # The gains fold into proj and fc2.
+        parameters[first] = parameters[first] * scale.gamma[:, None]
+        parameters[first + 1] = parameters[first + 1] * scale.gamma
+    spec = BlockSpec(qkv.in_features, attn.heads, fc1.out_features, norm1.eps, norm2.eps, bf16)
+    return spec, parameters
 
 
 FAST_CLASSES: dict[type[nn.Module], type[nn.Module]] = {

@@ -1,10 +1,10 @@
 // An encoder block or one half of it, a few images at a time, so that what one layer writes is
-// still in the cache for the next. The caller owns all memory; block.py declares the same
-// structures.
+// still in the cache for the next. block.py packs the same structures.
 
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "layers.h"
 
@@ -13,9 +13,8 @@ struct Parameters {
 };
 
 // What attention takes and gives besides the tokens, or the gradients of that. Any may be null.
-// Importance and the bias's gradient are added to.
 struct Extras {
-    float* bias;        // (images, tokens)
+    float* mass;        // (images, tokens); the gradient, of its logarithm, is added to
     float* keys;        // (images, tokens, width), in the type of the products
     float* importance;  // (images, tokens)
 };
@@ -30,7 +29,8 @@ struct Problem {
     float* input;
     float* factors;  // (2, images): stochastic depth's factor on each branch; null for none
     float* saved;    // saved_floats of them, from forward to backward; null in inference
-    float* scratch;  // scratch_floats for each thread
+    float* output;   // or its gradient
+    Extras extras;
 };
 
 namespace {
@@ -145,12 +145,12 @@ struct Tile {
         }
     }
 
-    ByKey by_key(const Extras& extras, long head) const {
+    ByKey by_key(long head) const {
         auto of_image = [&](float* data) {
             return data ? data + (first + head / p.heads) * p.tokens : nullptr;
         };
         float share = 1.f / (p.heads * p.queries);
-        return {of_image(extras.bias), of_image(extras.importance), p.queries, share};
+        return {of_image(p.extras.mass), of_image(p.extras.importance), p.queries, share};
     }
 
     Matrix keys(Matrix qkv) const { return qkv.some_columns(p.width, p.width); }
@@ -175,28 +175,24 @@ struct Tile {
         }
     }
 
-    void forward(const Weights& weights, float* output, const Extras& extras) const {
-        Matrix input = of_batch(p.input), out = of_batch(output, p.outputs, p.width);
+    void forward(const Weights& weights) const {
+        Matrix input = of_batch(p.input), out = of_batch(p.output, p.outputs, p.width);
         Matrix middle = going_on(saved.middle);
-        if (p.attends) attention_half(p.feeds ? middle : out, input, weights, extras);
+        if (p.attends) attention_half(p.feeds ? middle : out, input, weights);
         if (p.feeds) mlp_half(out, p.attends ? middle : input, weights);
     }
 
-    void attention_half(
-        Matrix out, Matrix input, const Weights& weights, const Extras& extras
-    ) const {
+    void attention_half(Matrix out, Matrix input, const Weights& weights) const {
         const Parameters& own = p.parameters;
         find_moments(saved.moments1, input, p.eps1);
         layer_norm(normed, input, saved.moments1, own.norm1);
         linear(saved.qkv, normed, weights.qkv, own.qkv);
-        if (extras.keys)
-            copy_as_operand(of_batch(extras.keys, p.tokens, p.width / PAIR), keys(saved.qkv));
+        if (p.extras.importance) std::fill_n(p.extras.importance + first * p.tokens, rows, 0.f);
+        if (p.extras.keys)
+            copy_as_operand(of_batch(p.extras.keys, p.tokens, p.width / PAIR), keys(saved.qkv));
         Matrix mixed = going_on(saved.mixed);
         for (long h = 0; h < images * p.heads; h++)
-            attend(
-                of_head(mixed, h), attention(h), head(saved.qkv, h), by_key(extras, h), logits,
-                turned
-            );
+            attend(of_head(mixed, h), attention(h), head(saved.qkv, h), by_key(h), logits, turned);
         linear(going_on(update), mixed, weights.proj, own.proj);
         scale_branch(0, out, update, input);
     }
@@ -211,15 +207,11 @@ struct Tile {
         scale_branch(1, out, update, input);
     }
 
-    void backward(
-        const Weights& weights, float* grad_output, float* grad_input, const Parameters& grads,
-        const Extras& extras
-    ) const {
-        Matrix input = of_batch(p.input), grad = of_batch(grad_output), out = of_batch(grad_input);
+    void backward(const Weights& weights, float* grad_input, const Parameters& grads) const {
+        Matrix input = of_batch(p.input), grad = of_batch(p.output), out = of_batch(grad_input);
         if (p.feeds && p.attends) mlp_backward(grad_middle, grad, saved.middle, weights, grads);
         if (p.feeds && !p.attends) mlp_backward(out, grad, input, weights, grads);
-        if (p.attends)
-            attention_backward(out, p.feeds ? grad_middle : grad, input, weights, grads, extras);
+        if (p.attends) attention_backward(out, p.feeds ? grad_middle : grad, input, weights, grads);
     }
 
     void mlp_backward(
@@ -236,18 +228,17 @@ struct Tile {
     }
 
     void attention_backward(
-        Matrix out, Matrix grad, Matrix input, const Weights& weights, const Parameters& grads,
-        const Extras& extras
+        Matrix out, Matrix grad, Matrix input, const Weights& weights, const Parameters& grads
     ) const {
         const Parameters& own = p.parameters;
         scale_branch(0, update, grad);
         linear_backward(grad_narrow, update, saved.mixed, weights.proj, grads.proj);
         for (long h = 0; h < images * p.heads; h++)
             attend_backward(
-                head(grad_qkv, h), by_key(extras, h), of_head(grad_narrow, h), attention(h),
+                head(grad_qkv, h), by_key(h), of_head(grad_narrow, h), attention(h),
                 head(saved.qkv, h), logits, turned
             );
-        if (extras.keys) add(keys(grad_qkv), of_batch(extras.keys));
+        if (p.extras.keys) add(keys(grad_qkv), of_batch(p.extras.keys));
         layer_norm(normed, input, saved.moments1, own.norm1);
         linear_backward(grad_narrow, grad_qkv, normed, weights.qkv, grads.qkv);
         layer_norm_backward(out, grad, grad_narrow, input, saved.moments1, own.norm1, grads.norm1);
@@ -260,13 +251,16 @@ long thread_floats(const Problem& p) {
     return std::max(forward.used, backward.used) + tile.used;
 }
 
-// Each thread has a fixed run of tiles, so its sums do not depend on timing.
+// Each thread has a fixed run of tiles, so its sums do not depend on timing. The result is false
+// if there is not enough memory.
 template <typename Work>
-void each_tile(const Problem& p, bool forward, Work work) {
+bool each_tile(const Problem& p, bool forward, Work work) {
     long tiles = count_tiles(p), saved_each = tile_floats(p), scratch_each = thread_floats(p);
+    auto memory = static_cast<float*>(std::aligned_alloc(64, 4 * p.threads * scratch_each));
+    if (!memory) return false;
 #pragma omp parallel for num_threads(p.threads) schedule(static, 1)
     for (long thread = 0; thread < p.threads; thread++) {
-        Arena arena{p.scratch + thread * scratch_each};
+        Arena arena{memory + thread * scratch_each};
         Weights weights(p, arena, forward);
         long start = tiles * thread / p.threads, stop = tiles * (thread + 1) / p.threads;
         for (long index = start; index < stop; index++) {
@@ -279,6 +273,8 @@ void each_tile(const Problem& p, bool forward, Work work) {
             work(tile, weights, thread);
         }
     }
+    std::free(memory);
+    return true;
 }
 
 // Each small page would cost a walk of the page table, which is slow on a virtual machine.
@@ -299,23 +295,19 @@ void prefer_huge_pages([[maybe_unused]] float* memory, [[maybe_unused]] long flo
 extern "C" {
 
 long saved_floats(const Problem* p) { return count_tiles(*p) * tile_floats(*p); }
-long scratch_floats(const Problem* p) { return thread_floats(*p); }
 
-void forward(const Problem* p, float* output, const Extras* extras) {
+int forward(const Problem* p) {
     if (p->saved) prefer_huge_pages(p->saved, saved_floats(p));
-    each_tile(*p, true, [=](const Tile& tile, const Weights& weights, long) {
-        tile.forward(weights, output, *extras);
+    return each_tile(*p, true, [](const Tile& tile, const Weights& weights, long) {
+        tile.forward(weights);
     });
 }
 
 #if !BF16
 // `grads` has an entry for each thread.
-void backward(
-    const Problem* p, float* grad_output, float* grad_input, const Parameters* grads,
-    const Extras* extras
-) {
-    each_tile(*p, false, [=](const Tile& tile, const Weights& weights, long thread) {
-        tile.backward(weights, grad_output, grad_input, grads[thread], *extras);
+int backward(const Problem* p, float* grad_input, const Parameters* grads) {
+    return each_tile(*p, false, [=](const Tile& tile, const Weights& weights, long thread) {
+        tile.backward(weights, grad_input, grads[thread]);
     });
 }
 #endif

@@ -1,49 +1,39 @@
 """The C++ block as a differentiable function.
 
 A small model's step is mostly passes over memory and calls from Python. This takes a few images at
-a time through a whole block, so that what one layer writes is still in the cache for the next.
+a time through a whole block, so that what one layer writes is still in the cache for the next. A
+block also pushes Python out of the cache, so each line here counts when images come one at a time.
 """
 
 import ctypes
+import struct
 from collections.abc import Sequence
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vit.attention import Attended, log_mass
+from vit.attention import Attended
 from vit.fast.native import library
 
-# The weight and bias of norm1, qkv, proj, norm2, fc1 and fc2.
-_Parameters = ctypes.c_void_p * 12
-_SIZES = ("images", "tokens", "width", "heads", "hidden", "threads")
-_Extras = ctypes.c_void_p * 3  # attention's bias, keys and importance
-_ATTENTION_PARAMETERS = 6
+# As in block.cpp. The parameters are the weight and bias of norm1, qkv, proj, norm2, fc1 and fc2.
+_PARAMETERS = struct.Struct("12P")
+_PROBLEM = struct.Struct("10l 2f 12P 7P")
 _Outputs = tuple[Tensor, Tensor | None, Tensor | None]  # tokens, keys (B, T, heads, d), importance
 
-
-def is_plain(tensor: Tensor) -> bool:
-    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return ordinary and tensor.is_cpu and tensor.dtype == torch.float32
-
-
-def floats(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+_ORDINARY = {Tensor, torch.nn.Parameter}
+_form_of = attrgetter("shape", "dtype", "is_cpu", "layout")
+_PLAIN = torch.float32, True, torch.strided
 
 
-def address(tensor: Tensor | None) -> ctypes.c_void_p:
-    return ctypes.c_void_p(None if tensor is None else tensor.data_ptr())
+def _is_plain(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    return type(tensor) in _ORDINARY and _form_of(tensor) == (shape, *_PLAIN)
 
 
-class _Problem(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_long) for name in (*_SIZES, "attends", "feeds", "queries", "outputs")),
-        ("eps1", ctypes.c_float),
-        ("eps2", ctypes.c_float),
-        ("parameters", _Parameters),
-        *((name, ctypes.c_void_p) for name in ("input", "factors", "saved", "scratch")),
-    )
+def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class BlockSpec(NamedTuple):
@@ -63,54 +53,53 @@ class BlockSpec(NamedTuple):
     def fits_vectors(self) -> bool:
         return not (self.width % (self.multiple * self.heads) or self.hidden % self.multiple)
 
+    @property
+    def product_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float32
+
     def routines(self) -> ctypes.CDLL:
         return library.load(library.lanes_for(self.width // self.heads, self.hidden), self.bf16)
 
 
 @cache
-def _parameter_shapes(width: int, hidden: int) -> list[tuple[int, ...]]:
+def _parameter_forms(spec: BlockSpec) -> list[tuple[Any, ...]] | None:
+    width, hidden = spec.width, spec.hidden
     norm, square = (width,), (width, width)
     weights = [norm, (3 * width, width), square, norm, (hidden, width), (width, hidden)]
-    return [shape for weight in weights for shape in (weight, weight[:1])]
+    forms = [(shape, *_PLAIN) for weight in weights for shape in (weight, weight[:1])]
+    return forms if spec.fits_vectors else None
+
+
+def is_sound(spec: BlockSpec, parameters: Sequence[Tensor]) -> bool:
+    """The routine trusts its pointers, so any other parameters must go to torch."""
+    is_ordinary = _ORDINARY.issuperset(map(type, parameters))
+    return is_ordinary and list(map(_form_of, parameters)) == _parameter_forms(spec)
 
 
 class Work(NamedTuple):
-    """The halves of a block that one call runs."""
+    """The halves of a block that one call runs, and what it gives."""
 
     attends: bool
     feeds: bool
     queries: int = 0  # Importance is the mean attention from so many tokens, the first.
     outputs: int | None = None  # Without gradients, a whole block can give only the first tokens.
-
-    @property
-    def parameters(self) -> slice:
-        split = _ATTENTION_PARAMETERS
-        return slice(0 if self.attends else split, None if self.feeds else split)
+    keys: bool = False
 
 
-class NativeBlock(NamedTuple):
+class NativeBlock:
     """Tokens are (B, T, D), and `mass` is (B, T). `factors` (2, B) scale each image's branches."""
 
-    spec: BlockSpec
-    parameters: Sequence[Tensor]
-
-    def is_sound(self) -> bool:
-        """The routine trusts its pointers, so any other parameters must go to torch."""
-        shapes = _parameter_shapes(self.spec.width, self.spec.hidden)
-        return (
-            self.spec.fits_vectors
-            and [parameter.shape for parameter in self.parameters] == shapes
-            and all(map(is_plain, self.parameters))
-        )
+    def __init__(self, spec: BlockSpec, parameters: Sequence[Tensor]) -> None:
+        self.spec, self.routines = spec, spec.routines()
+        if not all(map(Tensor.is_contiguous, parameters)):
+            parameters = [each.contiguous() for each in parameters]
+        self.parameters = parameters
 
     def accepts(self, tokens: Tensor, mass: Tensor | None = None) -> bool:
-        return (
-            tokens.ndim == 3
-            and tokens.numel() > 0
-            and tokens.shape[2] == self.spec.width
-            and is_plain(tokens)
-            and (mass is None or (is_plain(mass) and mass.shape == tokens.shape[:2]))
-        )
+        counts = tokens.shape[:2]
+        if 0 in counts or not _is_plain(tokens, (*counts, self.spec.width)):
+            return False
+        return mass is None or _is_plain(mass, counts)
 
     def whole(
         self, tokens: Tensor, mass: Tensor | None, factors: Tensor | None, outputs: int | None
@@ -118,12 +107,14 @@ class NativeBlock(NamedTuple):
         return self._run(Work(True, True, 0, outputs), tokens, mass, factors)[0]
 
     def attend(
-        self, tokens: Tensor, mass: Tensor | None, factors: Tensor | None, queries: int
+        self, tokens: Tensor, mass: Tensor | None, factors: Tensor | None, queries: int, keys: bool
     ) -> tuple[Tensor, Attended]:
-        output, keys, importance = self._run(Work(True, False, queries), tokens, mass, factors)
-        assert keys is not None
-        # The update has been added already and no reducer reads it, so it is left empty.
-        return output, Attended(output.new_empty(0), keys.transpose(1, 2), importance)
+        """The update has been added already, so it is left empty. So are keys that nobody wants."""
+        work = Work(True, False, queries, None, keys)
+        output, found, importance = self._run(work, tokens, mass, factors)
+        nothing = _empty(0, dtype=self.spec.product_dtype)
+        by_head = nothing if found is None else found.transpose(1, 2)
+        return output, Attended(nothing, by_head, importance)
 
     def feed_forward(self, tokens: Tensor, factors: Tensor | None) -> Tensor:
         return self._run(Work(False, True), tokens, None, factors)[0]
@@ -131,58 +122,55 @@ class NativeBlock(NamedTuple):
     def _run(
         self, work: Work, tokens: Tensor, mass: Tensor | None, factors: Tensor | None
     ) -> _Outputs:
-        bias = None if mass is None else log_mass(mass).contiguous()
-        inputs = [tensor.contiguous() for tensor in (tokens, *self.parameters[work.parameters])]
-        if not torch.is_grad_enabled() or not any(
-            tensor is not None and tensor.requires_grad for tensor in (bias, *inputs)
+        inputs = tokens.contiguous(), None if mass is None else mass.contiguous()
+        if torch.is_grad_enabled() and any(
+            each is not None and each.requires_grad for each in (*inputs, *self.parameters)
         ):
-            return _Call(self.spec, work, factors, inputs).forward(bias)
-        outputs: _Outputs = _Block.apply(self.spec, work, factors, bias, *inputs)
-        return outputs
+            outputs: _Outputs = _Block.apply(self.spec, work, factors, *inputs, *self.parameters)
+            return outputs
+        return self.forward(work, *inputs, factors)
 
-
-def _addresses(parameters: Sequence[Tensor], work: Work) -> ctypes.Array[ctypes.c_void_p]:
-    """Those of a half that does not run stay null."""
-    addresses = _Parameters()
-    addresses[work.parameters] = [parameter.data_ptr() for parameter in parameters]
-    return addresses
-
-
-class _Call:
-    """The arguments that both directions share, and the scratch memory that they point to."""
-
-    def __init__(
-        self, spec: BlockSpec, work: Work, factors: Tensor | None, inputs: Sequence[Tensor]
-    ) -> None:
-        tokens, *parameters = inputs
-        self.spec, self.work, self.shape = spec, work, tokens.shape
-        self.routines = spec.routines()
-        self.threads = min(torch.get_num_threads(), self.shape[0])
-        self.outputs = len(range(self.shape[1])[: work.outputs])
-        self.problem = _Problem(
-            *(*self.shape, spec.heads, spec.hidden, self.threads, *work[:3], self.outputs),
-            *(
-                spec.eps1,
-                spec.eps2,
-                _addresses(parameters, work),
-                address(tokens),
-                address(factors),
-            ),
-        )
-        self.pointer = ctypes.byref(self.problem)
-        self.scratch = floats(self.threads, self.routines.scratch_floats(self.pointer))
-        self.problem.scratch = address(self.scratch)
-
-    def forward(self, bias: Tensor | None) -> _Outputs:
-        output, keys, importance = floats(self.shape[0], self.outputs, self.spec.width), None, None
-        if not self.work.feeds:
-            shape = *self.shape[:2], self.spec.heads, self.spec.width // self.spec.heads
-            keys = output.new_empty(shape, dtype=torch.bfloat16 if self.spec.bf16 else None)
-        if self.work.queries:
-            importance = output.new_zeros(self.shape[:2])
-        extras = _Extras(address(bias), address(keys), address(importance))
-        self.routines.forward(self.pointer, address(output), extras)
+    def forward(
+        self,
+        work: Work,
+        tokens: Tensor,
+        mass: Tensor | None,
+        factors: Tensor | None,
+        saved: Tensor | None = None,
+    ) -> _Outputs:
+        spec, (images, count, width) = self.spec, tokens.shape
+        output, keys, importance = _empty(images, _going_on(work, count), width), None, None
+        if work.keys:
+            keys = _empty(images, count, spec.heads, width // spec.heads, dtype=spec.product_dtype)
+        if work.queries:
+            importance = _empty(images, count)
+        problem = self.problem(work, tokens, factors, saved, output, mass, keys, importance)
+        _check_memory(self.routines.forward(problem))
         return output, keys, importance
+
+    def problem(self, work: Work, tokens: Tensor, *others: Tensor | None) -> bytes:
+        """`others` follow the input in block.cpp's `Problem`. Any that are left out are null."""
+        spec, (images, count, width) = self.spec, tokens.shape
+        return _PROBLEM.pack(
+            *(images, count, width, spec.heads, spec.hidden, _threads(images)),
+            *(work.attends, work.feeds, work.queries, _going_on(work, count), spec.eps1, spec.eps2),
+            *map(Tensor.data_ptr, self.parameters),
+            *_addresses((tokens, *others)),
+            *[0] * (6 - len(others)),
+        )
+
+
+def _going_on(work: Work, tokens: int) -> int:
+    return tokens if work.outputs is None else len(range(tokens)[: work.outputs])
+
+
+def _threads(images: int) -> int:
+    return min(torch.get_num_threads(), images)
+
+
+def _check_memory(succeeded: int) -> None:
+    if not succeeded:
+        raise MemoryError("the C++ block could not allocate its working memory")
 
 
 class _Block(torch.autograd.Function):
@@ -192,33 +180,52 @@ class _Block(torch.autograd.Function):
         spec: BlockSpec,
         work: Work,
         factors: Tensor | None,
-        bias: Tensor | None,
-        *inputs: Tensor,
+        tokens: Tensor,
+        mass: Tensor | None,
+        *parameters: Tensor,
     ) -> _Outputs:
-        call = _Call(spec, work, factors, inputs)
-        saved = floats(call.routines.saved_floats(call.pointer))
-        call.problem.saved = address(saved)
+        block = NativeBlock(spec, parameters)
+        saved = _empty(block.routines.saved_floats(block.problem(work, tokens)))
         ctx.spec, ctx.work, ctx.factors = spec, work, factors
-        ctx.save_for_backward(saved, *inputs)
+        ctx.save_for_backward(saved, tokens, mass, *parameters)
         ctx.set_materialize_grads(False)
-        return call.forward(bias)
+        return block.forward(work, tokens, mass, factors, saved)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, *inputs = (tensor.contiguous() for tensor in ctx.saved_tensors)
-        tokens, *parameters = inputs
-        grad, *grad_extras = (None if each is None else each.contiguous() for each in upstream)
+        (saved, tokens, mass, *parameters), work = _contiguous(ctx.saved_tensors), ctx.work
+        grad, *grad_extras = _contiguous(upstream)
         grad = torch.zeros_like(tokens) if grad is None else grad
-        grad_tokens = floats(*tokens.shape)
-        grad_bias = tokens.new_zeros(tokens.shape[:2]) if ctx.needs_input_grad[3] else None
+        grad_tokens = _empty(*tokens.shape)
+        grad_mass = torch.zeros_like(mass) if ctx.needs_input_grad[4] else None
 
-        call = _Call(ctx.spec, ctx.work, ctx.factors, inputs)
-        call.problem.saved = address(saved)
-        sums = [[torch.zeros_like(each) for each in parameters] for _ in range(call.threads)]
-        by_thread = (_Parameters * call.threads)(*(_addresses(each, ctx.work) for each in sums))
-        extras = _Extras(*map(address, (grad_bias, *grad_extras)))
-        call.routines.backward(call.pointer, address(grad), address(grad_tokens), by_thread, extras)
-        if call.threads > 1:
-            sums = [[torch.stack(each).sum(dim=0) for each in zip(*sums, strict=True)]]
-        return None, None, None, grad_bias, grad_tokens, *sums[0]
+        block = NativeBlock(ctx.spec, parameters)
+        problem = block.problem(work, tokens, ctx.factors, saved, grad, grad_mass, *grad_extras)
+        runs = [work.attends] * 6 + [work.feeds] * 6  # The other half's gradients stay null.
+        sums = [
+            [
+                torch.zeros_like(each) if ran else None
+                for each, ran in zip(parameters, runs, strict=True)
+            ]
+            for _ in range(_threads(len(tokens)))
+        ]
+        by_thread = b"".join(_PARAMETERS.pack(*_addresses(each)) for each in sums)
+        into = ctypes.c_void_p(grad_tokens.data_ptr())
+        _check_memory(block.routines.backward(problem, into, by_thread))
+        if grad_mass is not None:  # So far it is that of the logarithm. Padding gets none.
+            grad_mass = (grad_mass / mass).where(mass > 0, 0)
+        return None, None, None, grad_tokens, grad_mass, *map(_total, zip(*sums, strict=True))
+
+
+def _contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if each is None else each.contiguous() for each in tensors]
+
+
+def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [0 if each is None else each.data_ptr() for each in tensors]
+
+
+def _total(by_thread: Sequence[Any]) -> Tensor | None:
+    first: Tensor | None = by_thread[0]
+    return first if first is None or len(by_thread) == 1 else torch.stack([*by_thread]).sum(dim=0)

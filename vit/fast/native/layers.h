@@ -94,7 +94,7 @@ struct Head {
 
 // A number for each key of one image, or its gradient. Either pointer may be null.
 struct ByKey {
-    float* bias;        // on every logit of the key
+    float* mass;        // Its logarithm is added to every logit of the key, and gets the gradient.
     float* importance;  // gains `share` of the weight that each of the first `queries` gives it
     long queries;
     float share;
@@ -108,10 +108,10 @@ inline void attend(
     turned.columns = logits.columns = weights.columns = round_up(out.rows, LANES);
     transpose_as_operand(turned, head.q.some_rows(0, out.rows), head.scale() * LOG2_E);
     multiply(logits, plain(paired_columns(head.k)), turned);
-    if (by_key.bias)
-        each_vector(logits, [=](long key, long i) {
-            at(logits[key] + i) += LOG2_E * by_key.bias[key];
-        });
+    for (long key = 0; by_key.mass && key < logits.rows; key++) {
+        float bias = std::log2(by_key.mass[key]);
+        for (long i = 0; i < logits.columns; i += LANES) at(logits[key] + i) += bias;
+    }
     for (long i = 0; i < logits.columns; i += LANES) {
         Vec most = at(logits[0] + i), sum = {};
         for (long key = 1; key < logits.rows; key++) most = at_least(at(logits[key] + i), most);
@@ -123,8 +123,8 @@ inline void attend(
         at(weights[key] + i) = at(logits[key] + i) * at(turned[0] + i);
     });
     // Padding gets no weight at all, which `power_of_two` stops short of.
-    for (long key = 0; by_key.bias && key < weights.rows; key++)
-        if (by_key.bias[key] == -INFINITY) std::fill_n(weights[key], weights.columns, 0.f);
+    for (long key = 0; by_key.mass && key < weights.rows; key++)
+        if (by_key.mass[key] == 0) std::fill_n(weights[key], weights.columns, 0.f);
     for (long key = 0; by_key.importance && key < weights.rows; key++)
         by_key.importance[key] += by_key.share * total(weights[key], by_key.queries);
     multiply(out, transposed(paired_rows(weights)), paired_rows(head.v));
@@ -146,8 +146,8 @@ inline void attend_backward(
     each_vector(logits, [=](long key, long i) {
         at(logits[key] + i) = at(weights[key] + i) * (at(logits[key] + i) - at(means + i));
     });
-    for (long key = 0; by_key.bias && key < logits.rows; key++)
-        by_key.bias[key] += total(logits[key], logits.rows) / head.scale();
+    for (long key = 0; by_key.mass && key < logits.rows; key++)
+        by_key.mass[key] += total(logits[key], logits.rows) / head.scale();
     multiply(grads.v, plain(weights), grad);
     multiply(grads.k, plain(logits), head.q);
     multiply(grads.q, transposed(logits), head.k);

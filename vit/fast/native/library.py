@@ -48,6 +48,7 @@ def instructions() -> list[str] | None:
     return INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
 
 
+@cache
 def lanes_for(*sizes: int) -> int:
     """The floats in a vector: 16 with AVX-512 if that divides every size, and else 8."""
     wide = instructions() == INSTRUCTIONS["AVX512"]
@@ -82,8 +83,7 @@ def _is_whole(content: bytes) -> bool:
 
 def _opened(file: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(file))
-    for count in (library.saved_floats, library.scratch_floats):
-        count.restype = ctypes.c_long
+    library.saved_floats.restype = ctypes.c_long
     return library
 
 
