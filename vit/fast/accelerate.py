@@ -164,7 +164,7 @@ def _native(path: ExecutionPath, config: ViTConfig, device: torch.device) -> Exe
     if not spec.fits_vectors:
         raise SettingError(
             f'blocks = "native" in {path.precision} needs heads and an MLP whose sizes '
-            f"{spec.multiple} divides"
+            f"{library.multiple_for(spec.bf16)} divides"
         )
     try:
         spec.routines()

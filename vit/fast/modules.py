@@ -4,7 +4,7 @@
 they call the plain methods. vit/fast/check.py holds the other kernels to those methods.
 """
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -38,6 +38,7 @@ from vit.fast.compiled import MAX_STATIC_REDUCERS, compilable
 from vit.fast.copies import cut_patches
 from vit.fast.linear import apply_linear, is_altered, is_stock, linear
 from vit.fast.native.block import BlockSpec, NativeBlock, is_sound
+from vit.fast.native.embedding import embed
 from vit.fast.native.library import Unavailable
 from vit.model import VisionTransformer
 from vit.patches import patchify
@@ -67,8 +68,24 @@ class FastPatchEmbedding(PatchEmbedding):
     execution_path = PLAIN
 
     def forward(self, images: Tensor) -> Tensor:
+        if (tokens := self._natively(images)) is not None:
+            return tokens
         with self.execution_path.autocast(images):
             return super().forward(images)
+
+    def _natively(self, images: Tensor) -> Tensor | None:
+        self.grid_of(images)
+        path, proj = self.execution_path, self.proj
+        if torch.is_grad_enabled() or not _is_native(path, images):
+            return None
+        if isinstance(self, NormedPatchEmbedding) or not is_stock(proj, nn.Conv2d, nn.Linear):
+            return None
+        if proj.bias is None:
+            return None
+        with suppress(Unavailable):  # The model was pickled on another machine.
+            bf16 = path.precision == "bf16"
+            return embed(images, self.patch_size, proj.weight.flatten(1), proj.bias, bf16)
+        return None
 
     def _patches(self, images: Tensor) -> Tensor:
         cut = cut_patches if self.execution_path.calls_onednn(images) else patchify
@@ -194,12 +211,9 @@ class FastBlock(Block):
     def _native(self, tokens: Tensor, mass: Tensor | None) -> NativeBlock | None:
         """The C++ routine, unless the block must go layer by layer."""
         path = self.execution_path
-        if path.blocks != "native" or not runs_eagerly_on_cpu(tokens):
+        if not _is_native(path, tokens):
             return None
         bf16 = path.precision == "bf16"
-        # The routine gives each thread whole images, where oneDNN can keep them all busy.
-        if bf16 and tokens.shape[0] < torch.get_num_threads():
-            return None
         # Reentrant checkpointing runs a block without gradients and then with them. Both passes
         # must round alike, or a reducer would choose other tokens in the second.
         if bf16 and (torch.is_grad_enabled() or tokens.requires_grad):
@@ -225,6 +239,13 @@ class FastBlock(Block):
     def _mlp(self, tokens: Tensor) -> Tensor:
         with self.execution_path.autocast(tokens):
             return super()._mlp(tokens)
+
+
+def _is_native(path: ExecutionPath, batch: Tensor) -> bool:
+    if path.blocks != "native" or not runs_eagerly_on_cpu(batch):
+        return False
+    # The routines give each thread whole images, where oneDNN can keep them all busy.
+    return path.precision == "fp32" or batch.shape[0] >= torch.get_num_threads()
 
 
 _BLOCK_PARTS = itemgetter("norm1", "attn", "norm2", "mlp")

@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "layers.h"
 
@@ -63,7 +62,7 @@ long tile_floats(const Problem& p) {
     return arena.used;
 }
 
-// The four weight matrices, for the right side of a product. Each strip is one run of memory.
+// The four weight matrices, for the right side of a product.
 struct Weights {
     Right qkv, proj, fc1, fc2;
 
@@ -72,8 +71,7 @@ struct Weights {
         auto laid_out = [&](float* data, long outputs, long inputs) {
             Matrix from = dense(data, outputs, inputs);
             long rows = forward ? inputs / PAIR : outputs, columns = forward ? outputs : inputs;
-            Matrix strips = arena.take(columns / LANES, rows * LANES);
-            Right to(strips.data, rows, LANES, strips.stride);
+            Right to = arena.take_strips(rows, columns);
             for (long i = 0; !forward && to.data && i < columns; i += LANES)
                 copy(to.strip(i), from.some_columns(i, LANES));
             return to;
@@ -155,24 +153,8 @@ struct Tile {
 
     Matrix keys(Matrix qkv) const { return qkv.some_columns(p.width, p.width); }
 
-    // Weights are laid out a panel at a time, so that they are in the cache for their product.
     void linear(Matrix out, Matrix x, Right weight, Affine layer) const {
-        Left left = plain(paired_columns(x));
-        constexpr long PANEL = TILE_VECTORS * LANES;
-        Matrix from = dense(layer.weight, out.columns, x.columns);
-        for (long column = 0, next; column < out.columns; column = next) {
-            next = std::min(column + PANEL, out.columns);
-            long end = std::min(next + PANEL, out.columns);
-            // If there is no other tile, every panel can take the place of the first.
-            Right panel = weight.from_column(images == p.images ? 0 : column);
-            for (long i = column; lays_out_weights && i < next; i += LANES)
-                transpose_as_operand(panel.strip(i - column), from.some_rows(i, LANES), 1);
-            if (!p.saved)
-                upcoming = lays_out_weights
-                               ? Upcoming{from[next], from[end]}
-                               : Upcoming{weight.strip(next).data, weight.strip(end).data};
-            multiply(out.some_columns(column, next - column), left, panel, {layer.bias + column});
-        }
+        ::linear(out, x, weight, layer, {lays_out_weights, images < p.images, !p.saved});
     }
 
     void forward(const Weights& weights) const {
@@ -256,11 +238,11 @@ long thread_floats(const Problem& p) {
 template <typename Work>
 bool each_tile(const Problem& p, bool forward, Work work) {
     long tiles = count_tiles(p), saved_each = tile_floats(p), scratch_each = thread_floats(p);
-    auto memory = static_cast<float*>(std::aligned_alloc(64, 4 * p.threads * scratch_each));
+    Memory memory = allocate(p.threads * scratch_each);
     if (!memory) return false;
 #pragma omp parallel for num_threads(p.threads) schedule(static, 1)
     for (long thread = 0; thread < p.threads; thread++) {
-        Arena arena{memory + thread * scratch_each};
+        Arena arena{memory.get() + thread * scratch_each};
         Weights weights(p, arena, forward);
         long start = tiles * thread / p.threads, stop = tiles * (thread + 1) / p.threads;
         for (long index = start; index < stop; index++) {
@@ -273,7 +255,6 @@ bool each_tile(const Problem& p, bool forward, Work work) {
             work(tile, weights, thread);
         }
     }
-    std::free(memory);
     return true;
 }
 

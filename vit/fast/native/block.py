@@ -9,7 +9,6 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -17,23 +16,12 @@ from torch import Tensor
 
 from vit.attention import Attended
 from vit.fast.native import library
+from vit.fast.native.tensors import addresses, are_plain, check_memory, empty, threads_for
 
 # As in block.cpp. The parameters are the weight and bias of norm1, qkv, proj, norm2, fc1 and fc2.
 _PARAMETERS = struct.Struct("12P")
 _PROBLEM = struct.Struct("10l 2f 12P 7P")
 _Outputs = tuple[Tensor, Tensor | None, Tensor | None]  # tokens, keys (B, T, heads, d), importance
-
-_ORDINARY = {Tensor, torch.nn.Parameter}
-_form_of = attrgetter("shape", "dtype", "is_cpu", "layout")
-_PLAIN = torch.float32, True, torch.strided
-
-
-def _is_plain(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    return type(tensor) in _ORDINARY and _form_of(tensor) == (shape, *_PLAIN)
-
-
-def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 class BlockSpec(NamedTuple):
@@ -45,13 +33,9 @@ class BlockSpec(NamedTuple):
     bf16: bool = False  # for the products, in inference alone
 
     @property
-    def multiple(self) -> int:
-        """What must divide the size of a head and of the MLP."""
-        return 32 if self.bf16 else 8
-
-    @property
     def fits_vectors(self) -> bool:
-        return not (self.width % (self.multiple * self.heads) or self.hidden % self.multiple)
+        multiple = library.multiple_for(self.bf16)
+        return not (self.width % (multiple * self.heads) or self.hidden % multiple)
 
     @property
     def product_dtype(self) -> torch.dtype:
@@ -62,18 +46,16 @@ class BlockSpec(NamedTuple):
 
 
 @cache
-def _parameter_forms(spec: BlockSpec) -> list[tuple[Any, ...]] | None:
+def _parameter_shapes(spec: BlockSpec) -> list[tuple[int, ...]]:
+    """None at all if the routine cannot take these sizes."""
     width, hidden = spec.width, spec.hidden
     norm, square = (width,), (width, width)
     weights = [norm, (3 * width, width), square, norm, (hidden, width), (width, hidden)]
-    forms = [(shape, *_PLAIN) for weight in weights for shape in (weight, weight[:1])]
-    return forms if spec.fits_vectors else None
+    return [shape for each in weights for shape in (each, each[:1]) if spec.fits_vectors]
 
 
 def is_sound(spec: BlockSpec, parameters: Sequence[Tensor]) -> bool:
-    """The routine trusts its pointers, so any other parameters must go to torch."""
-    is_ordinary = _ORDINARY.issuperset(map(type, parameters))
-    return is_ordinary and list(map(_form_of, parameters)) == _parameter_forms(spec)
+    return are_plain(parameters, _parameter_shapes(spec))
 
 
 class Work(NamedTuple):
@@ -97,9 +79,12 @@ class NativeBlock:
 
     def accepts(self, tokens: Tensor, mass: Tensor | None = None) -> bool:
         counts = tokens.shape[:2]
-        if 0 in counts or not _is_plain(tokens, (*counts, self.spec.width)):
+        if len(counts) < 2 or 0 in counts:
             return False
-        return mass is None or _is_plain(mass, counts)
+        shape = *counts, self.spec.width
+        if mass is None:
+            return are_plain((tokens,), [shape])
+        return are_plain((tokens, mass), [shape, counts])
 
     def whole(
         self, tokens: Tensor, mass: Tensor | None, factors: Tensor | None, outputs: int | None
@@ -112,7 +97,7 @@ class NativeBlock:
         """The update has been added already, so it is left empty. So are keys that nobody wants."""
         work = Work(True, False, queries, None, keys)
         output, found, importance = self._run(work, tokens, mass, factors)
-        nothing = _empty(0, dtype=self.spec.product_dtype)
+        nothing = empty(0, dtype=self.spec.product_dtype)
         by_head = nothing if found is None else found.transpose(1, 2)
         return output, Attended(nothing, by_head, importance)
 
@@ -139,38 +124,29 @@ class NativeBlock:
         saved: Tensor | None = None,
     ) -> _Outputs:
         spec, (images, count, width) = self.spec, tokens.shape
-        output, keys, importance = _empty(images, _going_on(work, count), width), None, None
+        output, keys, importance = empty(images, _going_on(work, count), width), None, None
         if work.keys:
-            keys = _empty(images, count, spec.heads, width // spec.heads, dtype=spec.product_dtype)
+            keys = empty(images, count, spec.heads, width // spec.heads, dtype=spec.product_dtype)
         if work.queries:
-            importance = _empty(images, count)
+            importance = empty(images, count)
         problem = self.problem(work, tokens, factors, saved, output, mass, keys, importance)
-        _check_memory(self.routines.forward(problem))
+        check_memory(self.routines.forward(problem))
         return output, keys, importance
 
     def problem(self, work: Work, tokens: Tensor, *others: Tensor | None) -> bytes:
         """`others` follow the input in block.cpp's `Problem`. Any that are left out are null."""
         spec, (images, count, width) = self.spec, tokens.shape
         return _PROBLEM.pack(
-            *(images, count, width, spec.heads, spec.hidden, _threads(images)),
+            *(images, count, width, spec.heads, spec.hidden, threads_for(images)),
             *(work.attends, work.feeds, work.queries, _going_on(work, count), spec.eps1, spec.eps2),
             *map(Tensor.data_ptr, self.parameters),
-            *_addresses((tokens, *others)),
+            *addresses((tokens, *others)),
             *[0] * (6 - len(others)),
         )
 
 
 def _going_on(work: Work, tokens: int) -> int:
     return tokens if work.outputs is None else len(range(tokens)[: work.outputs])
-
-
-def _threads(images: int) -> int:
-    return min(torch.get_num_threads(), images)
-
-
-def _check_memory(succeeded: int) -> None:
-    if not succeeded:
-        raise MemoryError("the C++ block could not allocate its working memory")
 
 
 class _Block(torch.autograd.Function):
@@ -185,7 +161,7 @@ class _Block(torch.autograd.Function):
         *parameters: Tensor,
     ) -> _Outputs:
         block = NativeBlock(spec, parameters)
-        saved = _empty(block.routines.saved_floats(block.problem(work, tokens)))
+        saved = empty(block.routines.saved_floats(block.problem(work, tokens)))
         ctx.spec, ctx.work, ctx.factors = spec, work, factors
         ctx.save_for_backward(saved, tokens, mass, *parameters)
         ctx.set_materialize_grads(False)
@@ -197,7 +173,7 @@ class _Block(torch.autograd.Function):
         (saved, tokens, mass, *parameters), work = _contiguous(ctx.saved_tensors), ctx.work
         grad, *grad_extras = _contiguous(upstream)
         grad = torch.zeros_like(tokens) if grad is None else grad
-        grad_tokens = _empty(*tokens.shape)
+        grad_tokens = empty(*tokens.shape)
         grad_mass = torch.zeros_like(mass) if ctx.needs_input_grad[4] else None
 
         block = NativeBlock(ctx.spec, parameters)
@@ -208,11 +184,11 @@ class _Block(torch.autograd.Function):
                 torch.zeros_like(each) if ran else None
                 for each, ran in zip(parameters, runs, strict=True)
             ]
-            for _ in range(_threads(len(tokens)))
+            for _ in range(threads_for(len(tokens)))
         ]
-        by_thread = b"".join(_PARAMETERS.pack(*_addresses(each)) for each in sums)
+        by_thread = b"".join(_PARAMETERS.pack(*addresses(each)) for each in sums)
         into = ctypes.c_void_p(grad_tokens.data_ptr())
-        _check_memory(block.routines.backward(problem, into, by_thread))
+        check_memory(block.routines.backward(problem, into, by_thread))
         if grad_mass is not None:  # So far it is that of the logarithm. Padding gets none.
             grad_mass = (grad_mass / mass).where(mass > 0, 0)
         return None, None, None, grad_tokens, grad_mass, *map(_total, zip(*sums, strict=True))
@@ -220,10 +196,6 @@ class _Block(torch.autograd.Function):
 
 def _contiguous(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if each is None else each.contiguous() for each in tensors]
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if each is None else each.data_ptr() for each in tensors]
 
 
 def _total(by_thread: Sequence[Any]) -> Tensor | None:

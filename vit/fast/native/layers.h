@@ -57,6 +57,34 @@ inline void layer_norm_backward(
     }
 }
 
+// The weights are laid out for the products by the first images that pass through a layer.
+struct Passage {
+    bool is_first, has_followers;
+    bool prefetches;  // In training, the products fetch the saved activations instead.
+};
+
+// It lays the weights out a panel at a time, so that they are in the cache for their product.
+inline void linear(Matrix out, Matrix x, Right weight, Affine layer, Passage passage) {
+    Left left = plain(paired_columns(x));
+    constexpr long PANEL = TILE_VECTORS * LANES;
+    Matrix from = dense(layer.weight, out.columns, x.columns);
+    for (long column = 0, next; column < out.columns; column = next) {
+        next = std::min(column + PANEL, out.columns);
+        long end = std::min(next + PANEL, out.columns);
+        // If no images follow, every panel can take the place of the first.
+        Right panel = weight.from_column(passage.has_followers ? column : 0);
+        for (long i = column; passage.is_first && i < next; i += LANES)
+            transpose_as_operand(panel.strip(i - column), from.some_rows(i, LANES), 1);
+        if (passage.prefetches) {
+            upcoming = passage.is_first ? Upcoming{from[next], from[end]}
+                                        : Upcoming{weight.strip(next).data, weight.strip(end).data};
+            long steps = round_up(x.rows, TILE_ROWS) / TILE_ROWS * panel.rows;
+            upcoming.pace = std::min((upcoming.end - upcoming.next) / std::max(1L, steps) + 1, 32L);
+        }
+        multiply(out.some_columns(column, next - column), left, panel, {layer.bias + column});
+    }
+}
+
 inline void add_linear_grads(Affine grads, Matrix grad, Matrix x) {
     add_product(dense(grads.weight, grad.columns, x.columns), transposed(grad), x);
     add_rows(grads.bias, grad);

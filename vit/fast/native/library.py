@@ -48,6 +48,11 @@ def instructions() -> list[str] | None:
     return INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
 
 
+def multiple_for(bf16: bool) -> int:
+    """What must divide the sides of a matrix of weights, and the size of a head."""
+    return 32 if bf16 else 8
+
+
 @cache
 def lanes_for(*sizes: int) -> int:
     """The floats in a vector: 16 with AVX-512 if that divides every size, and else 8."""

@@ -1,6 +1,9 @@
 // Products of matrices so small that a BLAS would spend much of its time packing them.
 #pragma once
 
+#include <cstdlib>
+#include <memory>
+
 #include "vectors.h"
 
 // A view whose rows are dense.
@@ -52,6 +55,7 @@ struct Start {
 // Memory that is needed next. The products fetch it bit by bit, while they have no use for the bus.
 struct Upcoming {
     const float *next, *end;
+    long pace = 16;  // floats for each step of a product in bf16, at most 32
 
     void fetch(long lines) {
         for (; lines > 0 && next < end; lines--, next += 16) __builtin_prefetch(next, 0, 2);
@@ -75,13 +79,16 @@ template <int Rows, int Vectors>
             sums[r][v] =
                 start.data ? at(start.data + (row + r) * start.stride + column + v * LANES) : Vec{};
     const float *numbers = left.data + row * left.down, *vectors = right.strip(column).data;
-    // Products in bf16 are so short that they must fetch a line at every step.
-    long step = PAIR > 1 && ahead.next < ahead.end ? 16 : 0;
+    // Products in bf16 are so short that they must fetch at every step.
+    long step = PAIR > 1 && ahead.next < ahead.end ? ahead.pace : 0;
     const float* fetched = step ? ahead.next : numbers;
     ahead.next += step * right.rows;
 #pragma GCC unroll 2
     for (long k = 0; k < right.rows; k++, numbers += left.across, vectors += right.down) {
-        if (PAIR > 1) __builtin_prefetch(fetched + k * step, 0, 2);
+        if (PAIR > 1) {
+            __builtin_prefetch(fetched + k * step, 0, 2);
+            __builtin_prefetch(fetched + k * step + step / 2, 0, 2);
+        }
 #pragma GCC unroll 8
         for (int r = 0; r < Rows; r++)
 #pragma GCC unroll 4
@@ -165,6 +172,13 @@ inline void transpose(Matrix out, Matrix m, float factor) {
     }
 }
 
+using Memory = std::unique_ptr<float, decltype(&std::free)>;
+
+// It starts a cache line, and is null if there is not enough.
+inline Memory allocate(long floats) {
+    return {static_cast<float*>(std::aligned_alloc(64, 4 * floats)), std::free};
+}
+
 // Hands out matrices from one allocation. With no memory, it only measures.
 struct Arena {
     float* memory;
@@ -180,5 +194,11 @@ struct Arena {
         Matrix m = {memory ? memory + used : nullptr, rows, columns, stride};
         used += round_up(rows * stride, 16);
         return m;
+    }
+
+    // Each strip is one run of memory.
+    Right take_strips(long rows, long columns) {
+        Matrix strips = take(columns / LANES, rows * LANES);
+        return {strips.data, rows, LANES, strips.stride};
     }
 };
