@@ -125,6 +125,7 @@ RELEASED_ARGUMENTS: dict[str, Table] = {
         "keep_norm": True,
         "prune_until": 0.0,
         "contrast_power": 0.0,
+        "support": 0.0,
     },
     "tome": {"proportional_attention": True},
     "mctf": {"fewest_tokens": 1},

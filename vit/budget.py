@@ -28,7 +28,7 @@ Option = TypeVar("Option")
 
 # The best schedule that we know for each reducer: see docs/budgets.md. A profile is
 # given for half the FLOPs. A reducer that is not here, such as a user's own, gets `adaptive`'s.
-_USUAL = Profile(slope=2.0, bend=0.5)
+_USUAL = Profile(slope=2.0, bend=0.5, last=9)
 DEFAULT_SCHEDULES: dict[str, Profile | str] = {
     "adaptive": _USUAL,
     "diffrate": Profile(slope=2.2, bend=0.4),

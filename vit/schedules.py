@@ -25,9 +25,12 @@ class Profile:
     bend: float  # makes the fall steeper towards the last block
     first: int = 2  # the first block that may merge, in twelfths of the depth
     gap: int = 2  # from one such block to the next, in twelfths of the depth
+    last: int | None = None  # If the gaps skip blocks, the last one is widened to end here.
 
     def blocks(self, depth: int) -> list[int]:
-        twelfths = range(self.first, 12, self.gap)
+        twelfths = [*range(self.first, 12, self.gap)]
+        if self.last and self.gap > 1 and self.first < self.last:
+            twelfths = [*range(self.first, self.last - self.gap + 1, self.gap), self.last]
         return sorted({block_at(twelfth, 12, depth) for twelfth in twelfths} - {0})
 
     def shares(self, depth: int, blocks: Iterable[int] | None = None) -> Shares:

@@ -72,6 +72,7 @@ ARGUMENTS: dict[str, Settings] = {
     "adaptive": {
         **{"sharpness": 20.0, "query_power": 0.6, "value_power": 0.7, "mass_power": 0.9},
         **{"rounds": 3, "keep_norm": True, "prune_until": 0.0, "contrast_power": 0.0},
+        "support": 0.0,
     },
     "diffrate": {"prune_share": 0.4},
     "transforming": {"sharpness": 20.0, "threshold": 0.5},
@@ -88,7 +89,10 @@ ARGUMENT_VARIATIONS: dict[str, list[Settings]] = {
         {"values": "raw"},
         {"proportional_attention": True, "softmax_over": "slots"},
     ],
-    "adaptive": [{"keep_norm": False}, {"prune_until": 0.25}, {"contrast_power": 1.0}],
+    "adaptive": [
+        *({"keep_norm": False}, {"prune_until": 0.25}, {"contrast_power": 1.0}),
+        {"support": 1.0, "rounds": 1},
+    ],
     "diffrate": [{"prune_share": [0.7, 0.2, 0.0, 0.0]}],
     **{name: [{"r": 5}] for name in ("tome", "mctf", "tofu")},
 }

@@ -51,7 +51,7 @@ def group_assignment(weights: Tensor, groups: Tensor, totals: Tensor) -> Tensor:
 
 def image_indices(batch: Tensor) -> Tensor:
     """(B, 1): 0 to B - 1. Beside (B, M) indices, they pick M rows of each image."""
-    return torch.arange(batch.shape[0], device=batch.device)[:, None]
+    return torch.arange(batch.shape[0], device=batch.device).unsqueeze(1)
 
 
 def rows(matrices: Tensor, indices: Tensor) -> Tensor:
