@@ -101,6 +101,29 @@ def test_adaptive_finds_clusters_of_any_size():
     assert_close(merged[0, order], centres, atol=0.05, rtol=0)
 
 
+def queries_by_the_manual(tokens, claims, count, support):
+    """Step 2 of docs/adaptive.md, in plain loops."""
+    normed = F.layer_norm(tokens, tokens.shape[1:])
+    distances = 1 - F.cosine_similarity(normed[:, None], normed[None], dim=2)
+    pooled, apart = claims.clone(), torch.full_like(claims, 4)
+    for i, claim in enumerate(claims):
+        if stronger := [j for j, other in enumerate(claims) if other > claim]:
+            apart[i], nearest = min((distances[i, j], j) for j in stronger)
+            pooled[nearest] += support * claim * (1 - apart[i] / 4) ** 16
+    return set((pooled * apart).topk(count).indices.tolist())
+
+
+def test_adaptive_chooses_the_queries_that_its_manual_describes():
+    tokens, mass = torch.randn(1, 60, 6).double(), 1 + torch.rand(1, 60).double()
+    context = vit.Context(mass=mass, wants_assignment=True, place=0.1)
+    chosen = []
+    for support in (0, 0.3, 1):
+        reducer = AdaptiveMerger(6, 20, contrast_power=0, support=support)
+        chosen.append(set(reducer.reduce(tokens, context).assignment[0].argmax(dim=1).tolist()))
+        assert chosen[-1] == queries_by_the_manual(tokens[0], mass[0], 20, support)
+    assert chosen[0] != chosen[1] != chosen[2]
+
+
 def test_adaptive_spares_the_tokens_that_are_attended_to():
     tokens = torch.randn(1, 20, 64)
     importance = torch.full((1, 20), 1e-4).index_fill(1, torch.tensor([3, 11]), 0.4)
@@ -145,6 +168,7 @@ def test_adaptive_keeps_the_length_that_averaging_would_lose():
         ({"reducer": "tome", "reducer_args": {"r": 0}}, "r = 0"),
         (SCHEDULES[1] | SCHEDULES[0], "places itself"),
         (SCHEDULES[3] | {"reducer_args": {"rounds": 0}}, "rounds = 0"),
+        (SCHEDULES[3] | {"reducer_args": {"support": 2}}, "support = 2"),
         (SCHEDULES[3] | {"reducer_args": {"sharpness": "high"}}, "sharpness = 'high'"),
     ],
 )

@@ -30,6 +30,13 @@ SPELLED_OUT = {
     "softmax_over": "slots",
     "reducer_args": {"values": "raw", "proportional_attention": True},
 }
+RELEASED_CHOICES = {
+    "prune_until": 0,
+    "contrast_power": 0,
+    "support": 0,
+    "rounds": 3,
+    "sharpness": 100,
+}
 NEED_A_DOWNLOAD = ("ablations", "contest", "dinov2", "pretrained", "transfer", "transfer_recipe")
 
 
@@ -85,7 +92,7 @@ def test_old_records_keep_their_meaning():
     assert adaptive.settings["reducer_args.prune_until"] == 0
     assert sum(variant.reducer == "patchmerger_fitted" for variant in variants) == 4
     model = RunSettings.from_record(adaptive.cost.model_dump()).model
-    assert model.reducer_args == {"prune_until": 0, "contrast_power": 0}
+    assert model.reducer_args == RELEASED_CHOICES
 
 
 def test_both_spellings_of_the_fitted_patchmerger_name_one_run(tmp_path):
@@ -101,9 +108,9 @@ def test_both_spellings_of_the_fitted_patchmerger_name_one_run(tmp_path):
 
 def test_adaptive_keeps_the_ids_of_what_it_computes(tmp_path):
     grid = f'[[grid]]\nreducer = "adaptive"\n{STAGE}\n'
-    grids = grid + "reducer_args = { prune_until = 0, contrast_power = 0 }\n" + grid
-    ids = [variant.id for variant in plan_of(write_study(tmp_path, grids)).variants]
-    assert ids == ["c0227466d1af", "1d7794d16d18"]
+    stated = "".join(f"reducer_args.{name} = {value}\n" for name, value in RELEASED_CHOICES.items())
+    released, default = plan_of(write_study(tmp_path, grid + stated + grid)).variants
+    assert released.id == "c0227466d1af" != default.id
 
 
 @pytest.mark.parametrize("name", ["dinov2", "pretrained", "transfer"])

@@ -13,6 +13,7 @@ from vit.config import make_config
 from vit.cost import estimate_cost
 from vit.reducers.registry import REDUCERS
 from vit.reducers.stages import token_counts
+from vit.schedules import Profile
 
 OWN = f"{KeepLongest.__module__}:KeepLongest"
 
@@ -36,6 +37,20 @@ def test_every_reducer_uses_nearly_all_of_its_budget(reducer):
 def test_generous_and_tight_budgets_are_filled_too(share):
     config = within_budget(make_config(size="S", reducer="adaptive"), flops_share=share)
     assert 0.96 * share < estimate_cost(config).macs / unmerged_macs(config) <= share
+
+
+@pytest.mark.parametrize(("size", "blocks"), [("Ti", [2, 4, 6, 9]), ("L", [4, 8, 12, 18])])
+def test_adaptive_has_four_stages_by_default(size, blocks):
+    config = within_budget(make_config(size=size, reducer="adaptive"), flops_share=0.5)
+    assert config.merge_after == blocks
+
+
+@pytest.mark.parametrize(
+    ("first", "gap", "blocks"),
+    [(1, 2, [1, 3, 5, 7, 9]), (2, 3, [2, 5, 9]), (8, 2, [9]), (9, 1, [9, 10, 11]), (10, 2, [10])],
+)
+def test_a_profile_with_gaps_ends_at_its_last_block(first, gap, blocks):
+    assert Profile(2, 0, first, gap, last=9).blocks(12) == blocks
 
 
 @pytest.mark.parametrize(

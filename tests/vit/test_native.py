@@ -171,6 +171,58 @@ def test_in_bf16_weights_are_never_stale():
     assert not torch.equal(model(images), before)
 
 
+def embedded(model, images):
+    """The patch tokens, and whether torch multiplied any matrices for them."""
+    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+        tokens = model.patch_embed(images)
+    names = " ".join(event.name for event in profile.function_events)
+    return tokens, "conv" in names or "linear" in names
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=needs_bf16)])
+@pytest.mark.parametrize("embedding", ["conv", "linear"])
+@pytest.mark.parametrize(("batch", "size"), [(1, (8, 8)), (2, (24, 56)), (5, (88, 40))])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_embedding_matches_double_precision(
+    monkeypatch, precision, embedding, batch, size, threads
+):
+    plain = tiny_model(width=96, heads=3, patch_size=8, embedding=embedding)
+    fast = vit.accelerate(copy.deepcopy(plain), precision, blocks="native")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: min(threads, batch))
+    images = images_for(plain, batch, size).contiguous(memory_format=torch.channels_last)
+    tokens, by_torch = embedded(fast, images)
+    due = plain.double().patch_embed(images.double())
+    assert (tokens.shape, tokens.dtype, by_torch) == (due.shape, torch.float32, False)
+    assert (tokens - due).norm() <= {"fp32": 1e-6, "bf16": 5e-3}[precision] * due.norm()
+
+
+@pytest.mark.parametrize(
+    ("settings", "change"),
+    [
+        ({"patch_size": 14, "image_size": 28}, lambda proj: None),
+        (STUDY_STYLE, lambda proj: None),
+        ({}, lambda proj: proj.register_forward_hook(lambda _, inputs, output: -output)),
+        ({}, lambda proj: setattr(proj, "bias", None)),
+    ],
+    ids=["odd length", "norms", "hook", "no bias"],
+)
+def test_an_embedding_that_it_cannot_take_goes_to_torch(settings, change):
+    plain = tiny_model(**settings)
+    change(plain.patch_embed.proj)
+    due = plain.patch_embed(images_for(plain))
+    tokens, by_torch = embedded(vit.accelerate(plain, blocks="native"), images_for(plain))
+    assert by_torch
+    assert_close(tokens, due)
+
+
+@torch.no_grad()
+def test_the_embedding_takes_an_empty_batch_and_refuses_a_ragged_edge():
+    fast, _ = native_and_exact()
+    assert fast.patch_embed(images_for(fast, batch=0)).shape == (0, 16, 32)
+    with pytest.raises(ValueError, match="18"):
+        fast.patch_embed(images_for(fast, size=(16, 18)))
+
+
 def test_a_reducer_may_leave_no_tokens():
     fast, _ = native_and_exact()
     output = fast.blocks[0](
