@@ -35,7 +35,7 @@ from vit.validation import check_choice
 
 FAR = 4.0  # beyond any cosine distance
 _SUPPORT_POWER = 16  # on 1 - distance / FAR, which makes it about exp(-4 · distance)
-_MILD_SHARPNESS = 50  # Up to this, shares do not become denormal, and so they need no floor.
+_MILD_SHARPNESS = 50  # Up to this, real tokens' shares are not denormal, and so they need no floor.
 _PRUNED_MASS_POWER = 0.5  # A token that is kept as it is stands for its neighbours only in part.
 
 
@@ -106,7 +106,7 @@ class AdaptiveMerger(Reducer):
         tokens, mass = at_least_fp32(tokens), at_least_fp32(context.mass_or_ones(tokens))
         closeness, images = self._closeness(values), image_indices(tokens)
         with torch.no_grad():
-            salience = self._salience(tokens, mass, context.importance)
+            salience = self._salience(tokens, mass, context.importance).detach()
             claims = mass * salience.pow(self.query_power)
             queries = self._choose_queries(closeness, claims, images)
         shares = self._shared_out(mass, packed_rows(closeness, images, queries))
