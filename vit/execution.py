@@ -53,4 +53,6 @@ def runs_eagerly_on_cpu(tensor: Tensor) -> bool:
         return False
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+        return False  # New tensors would have no memory.
     return tensor.is_cpu and tensor.dtype != torch.float64 and tensor.numel() > 0

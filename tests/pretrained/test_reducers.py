@@ -124,6 +124,14 @@ def test_adaptive_chooses_the_queries_that_its_manual_describes():
     assert chosen[0] != chosen[1] != chosen[2]
 
 
+def test_adaptives_derivatives_agree_in_both_directions():
+    reducer, tokens = AdaptiveMerger(8, 3), torch.randn(2, 12, 8).double()
+    tangent = torch.randn_like(tokens)
+    merged, forward = torch.func.jvp(reducer, (tokens,), (tangent,))
+    (backward,) = torch.func.vjp(reducer, tokens)[1](merged)
+    assert_close((forward * merged).sum(), (backward * tangent).sum())
+
+
 def test_adaptive_spares_the_tokens_that_are_attended_to():
     tokens = torch.randn(1, 20, 64)
     importance = torch.full((1, 20), 1e-4).index_fill(1, torch.tensor([3, 11]), 0.4)

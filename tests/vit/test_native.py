@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import vit
@@ -196,23 +197,44 @@ def test_the_embedding_matches_double_precision(
     assert (tokens - due).norm() <= {"fp32": 1e-6, "bf16": 5e-3}[precision] * due.norm()
 
 
+def subclass(embedding):
+    def _embed(self, images):
+        return -self.proj(images).flatten(2).mT
+
+    embedding.__class__ = type("Negated", (type(embedding),), {"_embed": _embed})
+
+
+@pytest.mark.parametrize("products", ["torch", "onednn"])
 @pytest.mark.parametrize(
     ("settings", "change"),
     [
-        ({"patch_size": 14, "image_size": 28}, lambda proj: None),
-        (STUDY_STYLE, lambda proj: None),
-        ({}, lambda proj: proj.register_forward_hook(lambda _, inputs, output: -output)),
-        ({}, lambda proj: setattr(proj, "bias", None)),
+        ({"patch_size": 14, "image_size": 28}, lambda e: None),
+        (STUDY_STYLE, lambda e: None),
+        ({}, lambda e: e.proj.register_forward_hook(lambda _, inputs, output: -output)),
+        ({}, lambda e: setattr(e.proj, "bias", None)),
+        ({}, lambda e: setattr(e.proj, "stride", (2, 2))),
+        ({}, lambda e: setattr(e.proj, "padding", (1, 1))),
+        ({}, lambda e: setattr(e, "_embed", lambda images: e.proj(images).flatten(2))),
+        ({}, subclass),
     ],
-    ids=["odd length", "norms", "hook", "no bias"],
+    ids=["odd length", "norms", "hook", "no bias", "stride", "padding", "method", "subclass"],
 )
-def test_an_embedding_that_it_cannot_take_goes_to_torch(settings, change):
+def test_an_embedding_that_it_cannot_take_goes_to_torch(settings, change, products):
     plain = tiny_model(**settings)
-    change(plain.patch_embed.proj)
-    due = plain.patch_embed(images_for(plain))
-    tokens, by_torch = embedded(vit.accelerate(plain, blocks="native"), images_for(plain))
+    fast = vit.accelerate(copy.deepcopy(plain), "fp32", blocks="native", products=products)
+    change(plain.patch_embed)
+    change(fast.patch_embed)
+    tokens, by_torch = embedded(fast, images_for(plain))
     assert by_torch
-    assert_close(tokens, due)
+    assert_close(tokens, plain.patch_embed(images_for(plain)))
+
+
+@torch.no_grad()
+def test_it_steps_aside_for_fake_tensors():
+    fast, _ = native_and_exact(embedding="linear")
+    images = images_for(fast)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert fast(images).shape == (3, 5)
 
 
 @torch.no_grad()

@@ -78,14 +78,21 @@ class FastPatchEmbedding(PatchEmbedding):
         path, proj = self.execution_path, self.proj
         if torch.is_grad_enabled() or not _is_native(path, images):
             return None
-        if isinstance(self, NormedPatchEmbedding) or not is_stock(proj, nn.Conv2d, nn.Linear):
-            return None
-        if proj.bias is None:
+        is_bare = type(self) in (FastConvPatchEmbedding, FastLinearPatchEmbedding)
+        if not is_bare or "_embed" in vars(self) or not self._has_stock_proj() or proj.bias is None:
             return None
         with suppress(Unavailable):  # The model was pickled on another machine.
             bf16 = path.precision == "bf16"
             return embed(images, self.patch_size, proj.weight.flatten(1), proj.bias, bf16)
         return None
+
+    def _has_stock_proj(self) -> bool:
+        """Whether `proj` is one product for each patch. Users shorten a stride for finer maps."""
+        proj, patch = self.proj, (self.patch_size, self.patch_size)
+        if not isinstance(proj, nn.Conv2d):
+            return is_stock(proj, nn.Linear)
+        geometry = proj.kernel_size, proj.stride, proj.padding, proj.dilation, proj.groups
+        return is_stock(proj, nn.Conv2d) and geometry == (patch, patch, (0, 0), (1, 1), 1)
 
     def _patches(self, images: Tensor) -> Tensor:
         cut = cut_patches if self.execution_path.calls_onednn(images) else patchify
@@ -102,7 +109,7 @@ class FastLinearPatchEmbedding(FastPatchEmbedding, LinearPatchEmbedding):
 class FastConvPatchEmbedding(FastPatchEmbedding, ConvPatchEmbedding):
     def _embed(self, images: Tensor) -> Tensor:
         path, proj = self.execution_path, self.proj
-        if not (path.calls_onednn(images) and is_stock(proj, nn.Conv2d)):
+        if not (path.calls_onednn(images) and self._has_stock_proj()):
             return super()._embed(images)
         return linear(self._patches(images), proj.weight.flatten(1), proj.bias, path)
 
@@ -276,7 +283,7 @@ def _stock_block(block: Block, bf16: bool) -> tuple[BlockSpec, list[Tensor]] | N
         modules = attn, mlp, norm1, qkv, proj, norm2, fc1, fc2, *scales
         if tuple(map(type, modules)) not in _STOCK_CLASSES:
             return None
-        states = list(map(vars, modules))
+        states: list[Any] = list(map(vars, modules))
         if any(map(is_altered, states)) or attn.qk_norm or mlp.activation != "gelu":
             return None
         layers = [_WEIGHT_AND_BIAS(state["_parameters"]) for state in states[2:8]]

@@ -13,7 +13,7 @@ from vit.attention import Importance
 LEAST_LOGIT = -30.0  # In a soft merge, smaller shares would become denormal, which is slow.
 
 
-@dataclass
+@dataclass(eq=False)
 class Context:
     """What a reducer may know besides its N tokens. No tensor here counts the class token in N."""
 

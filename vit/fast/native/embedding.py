@@ -15,8 +15,7 @@ def embed(images: Tensor, patch: int, weight: Tensor, bias: Tensor, bf16: bool) 
     (count, channels, height, width), features = images.shape, weight.shape[0]
     length, multiple = channels * patch**2, library.multiple_for(bf16)
     shapes = [images.shape, (features, length), (features,)]
-    fits_vectors = not (length % multiple or features % multiple)
-    if not (count and fits_vectors and are_plain((images, weight, bias), shapes)):
+    if length % multiple or features % multiple or not are_plain((images, weight, bias), shapes):
         return None
     routines = library.load(library.lanes_for(features), bf16)
     inputs = weight.contiguous(), bias.contiguous(), images.contiguous()
