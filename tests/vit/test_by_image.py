@@ -2,7 +2,7 @@
 
 import copy
 import re
-from dataclasses import fields
+from dataclasses import astuple, fields
 from functools import partial
 from pathlib import Path
 
@@ -221,4 +221,4 @@ def test_the_manuals_reducer_is_calibrated(monkeypatch):
 
 def test_new_tokens_leave_every_other_field_of_a_sequence():
     names = [field.name for field in fields(TokenSequence)]
-    assert list(vars(TokenSequence(*names).with_tokens("new")).values()) == ["new", *names[1:]]
+    assert astuple(TokenSequence(*names).with_tokens("new")) == ("new", *names[1:])
