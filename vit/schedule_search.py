@@ -169,6 +169,14 @@ def search(
                 bar.update()
             return tried[key][0]
 
+        if clock:
+            # Where stages are dear, large sizes keep so few tokens that all are equally useless,
+            # and a descent would not leave them. So try every size, those with most FLOPs first.
+            sizes = [replace(start, size=size) for size in range(start.size, len(configs))]
+            sizes.sort(key=lambda each: -estimate_cost(settings_of(each)).macs)
+            start = min(
+                sizes, key=lambda each: d if (d := distance_of(each)) is not None else math.inf
+            )
         distance_of(replace(start, profile=None))  # So the result is never worse than the default.
         _descend(start, distance_of, _moves(model.config.depth, random.Random(seed)))
 

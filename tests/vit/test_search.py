@@ -232,6 +232,20 @@ def test_a_budget_on_the_clock_takes_fewer_stages_where_they_are_dear(images, fa
     assert stages[0.1] < stages[0.0]
 
 
+@pytest.mark.parametrize("trials", [1, 12])
+def test_a_budget_on_the_clock_looks_past_sizes_at_which_every_schedule_is_useless(
+    images, fake_clock, monkeypatch, trials
+):
+    def distance(self, config):
+        return 9.0 if config.reducer != "none" else 1 / config.num_patches
+
+    monkeypatch.setattr(Trials, "distance", distance)
+    model = tiny_model(image_size=32, depth=12)
+    fake_clock(model, 0.1)
+    asked = {"flops_share": None, "speedup": 1.5, "batch_size": 3, "image_sizes": [32, 28, 24, 20]}
+    assert search(model, images, trials=trials, **asked) == {"reducer": "none", "image_size": 24}
+
+
 def test_the_clock_leaves_out_a_cascades_second_pass(images, monkeypatch):
     monkeypatch.setattr("vit.clock.SECONDS", 0)
     cascade = as_cascade(tiny_model(**SHAPE), threshold=1.0, second_pass_share=1.0, first_size=16)
