@@ -167,7 +167,8 @@ def search(
                     known[key] = measured.distance(config)
                 tried[key] = known[key], config
                 bar.update()
-            return tried[key][0]
+            # An unmerged model has no shape to improve. It may win, but the descent goes on.
+            return math.inf if clock and config.reducer == "none" else tried[key][0]
 
         if clock:
             # Where stages are dear, large sizes keep so few tokens that all are equally useless,
