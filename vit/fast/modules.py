@@ -74,13 +74,13 @@ class FastPatchEmbedding(PatchEmbedding):
             return super().forward(images)
 
     def _natively(self, images: Tensor) -> Tensor | None:
-        self.grid_of(images)
         path, proj = self.execution_path, self.proj
         if torch.is_grad_enabled() or not _is_native(path, images):
             return None
         is_bare = type(self) in (FastConvPatchEmbedding, FastLinearPatchEmbedding)
         if not is_bare or "_embed" in vars(self) or not self._has_stock_proj() or proj.bias is None:
             return None
+        self.grid_of(images)  # It refuses images that the patch does not divide.
         with suppress(Unavailable):  # The model was pickled on another machine.
             bf16 = path.precision == "bf16"
             return embed(images, self.patch_size, proj.weight.flatten(1), proj.bias, bf16)

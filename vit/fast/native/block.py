@@ -47,7 +47,7 @@ class BlockSpec(NamedTuple):
 
 @cache
 def _parameter_shapes(spec: BlockSpec) -> list[tuple[int, ...]]:
-    """None at all if the routine cannot take these sizes."""
+    """The list is empty if the routine cannot take these sizes."""
     width, hidden = spec.width, spec.hidden
     norm, square = (width,), (width, width)
     weights = [norm, (3 * width, width), square, norm, (hidden, width), (width, hidden)]
