@@ -50,8 +50,7 @@ class AdaptiveMerger(Reducer):
             its patches gets to this power.
         value_power: the same, for its weight in a merged token.
         mass_power: a merged token goes on with its mass to this power.
-        rounds: the steps in which the N candidates are thinned to M. More take longer, and help
-            where a stage keeps only a few of its tokens.
+        rounds: the steps in which the N candidates are thinned to M. More take longer.
         keep_norm: give a merged token the mean length of its parts, which averaging shortens.
         prune_until: the share of the encoder's depth in which the queries go on as they are.
             There `mass_power` is at most 0.5.
